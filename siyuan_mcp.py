@@ -114,11 +114,15 @@ class Settings:
         self.environment = {name: value.strip() for name, value in environment.items() if value.strip()}
         text, number = self.environment.get, self.number
         self.url = text("SIYUAN_URL", text("SIYUAN_API_URL", "http://127.0.0.1:6806")).rstrip("/")
-        if not rx(r"(?i)https?://(\[[0-9a-f:.]+\]|[\w.-]+)(:\d{1,5})?(/[!$-.0-9;=@-~/]*)?").fullmatch(self.url):
+        host = r"\[[0-9a-f:.]+\]|(?:[\w-]{1,63}\.)*[\w-]{1,63}\.?"
+        url = rx(rf"(?i)https?://(?:{host})(?::([0-9]{{1,5}}))?(?:/[!$-.0-9;=@-~/]*)?").fullmatch(self.url)
+        if not url or int(url[1] or 0) > 65_535:
             raise Failure("SIYUAN_URL must look like http://127.0.0.1:6806, with no user name, password or query.")
         self.token = self.secret("SIYUAN_TOKEN")
         self.timeout = number("SIYUAN_TIMEOUT", 55)
         self.sql_timeout = number("SIYUAN_SQL_TIMEOUT", 10)
+        if not (self.timeout and self.sql_timeout):
+            raise Failure("SIYUAN_TIMEOUT and SIYUAN_SQL_TIMEOUT must be above 0.")
         self.retry_attempts = max(1, int(number("SIYUAN_RETRY_MAX_ATTEMPTS", 3)))
         self.retry_backoff = number("SIYUAN_RETRY_INITIAL_BACKOFF", 0.25)
         self.retry_max_backoff = number("SIYUAN_RETRY_MAX_BACKOFF", 2)
@@ -407,7 +411,10 @@ class Kernel:
 
     def require_booted(self, connection: http.client.HTTPConnection) -> None:
         """(kernel: the port opens before the indexes do, and until then every note looks missing)"""
-        progress = rx(r'"progress":(\d+)').search(str(self.request(connection, "/api/system/bootProgress", b"{}")[1]))
+        status, body = self.request(connection, "/api/system/bootProgress", b"{}")
+        progress = rx(r'"progress": ?(\d+)').search(str(body))
+        if status in (200, 202) and not progress:
+            raise Failure(f"The answer from {self.settings.url} is not SiYuan's. Check SIYUAN_URL.")
         if progress and int(progress[1]) < 100:
             raise Unanswered(f"SiYuan is still starting ({progress[1]}%). Try again in a moment.")
 
@@ -1117,6 +1124,9 @@ class InlineParser:
         if "inline-math" in marks and "data-content" in attrs:
             self.pieces.append(Span(attrs["data-content"]))
             attrs.pop("data-subtype", "")
+        if {"tag", "inline-math"}.intersection(marks):  # these stand alone, so their pieces would not be joined
+            whole = "".join(piece.text for piece in self.pieces[start + 1 :])
+            self.pieces[start + 1 :] = [*[Span("")] * (len(self.pieces) - start - 2), Span(whole)]
         return self.close(start, Span("", tuple(marks), pairs_of(span_attrs(attrs))))
 
     def on_style(self, match: re.Match[str]) -> None:
@@ -1726,31 +1736,36 @@ def pair_blocks(old: Sequence[Block], new: Sequence[Block]) -> dict[int, Block]:
     identity when it is indented or moved. The leaves that remain pair by likeness.
     """
     partners: dict[int, Block] = {}
-    labels: dict[int, int] = {}
+    # Each block stands with its key. Once paired, that is a number which it shares with its partner alone.
+    left, right = ([(block, pairing_key(block)) for block in side] for side in (old, new))
     while True:
-        old_keys, new_keys = ([labels.get(id(each)) or pairing_key(each) for each in side] for side in (old, new))
-        in_order = align(old_keys, new_keys)
-        stretches = list(gaps(in_order, len(old), len(new)))
+        in_order = align([key for _, key in left], [key for _, key in right])
+        stretches = list(gaps(in_order, len(left), len(right)))
         old_rest = [at for a, b, _, _ in stretches for at in range(a, b)]
         new_rest = [at for _, _, c, d in stretches for at in range(c, d)]
-        moved = equal_pairs([old_keys[at] for at in old_rest], [new_keys[at] for at in new_rest])
+        moved = equal_pairs([left[at][1] for at in old_rest], [right[at][1] for at in new_rest])
         for i, j in in_order + [(old_rest[i], new_rest[j]) for i, j in moved]:
-            partners[id(new[j])] = old[i]
-            labels[id(old[i])] = labels[id(new[j])] = id(new[j])
-        if all(id(each) in labels or each.kind not in CONTAINERS for each in (*old, *new)):
+            number = id(right[j][0])
+            partners[number], left[i], right[j] = left[i][0], (left[i][0], number), (right[j][0], number)
+        if not any(block.kind in CONTAINERS for block in unpaired(left + right)):
             break
-        old, new = (
-            [
-                part
-                for each in side
-                for part in ([each] if id(each) in labels or each.kind not in CONTAINERS else seen_children(each))
-            ]
-            for side in (old, new)
-        )
+        left, right = opened(left), opened(right)
     for a, b, c, d in stretches:
-        left, right = ([each for each in part if id(each) not in labels] for part in (old[a:b], new[c:d]))
-        partners.update((id(right[j]), left[i]) for i, j in similar_pairs(left, right))
+        before, after = unpaired(left[a:b]), unpaired(right[c:d])
+        partners.update((id(after[j]), before[i]) for i, j in similar_pairs(before, after))
     return partners
+
+
+def unpaired(side: Iterable[tuple[Block, Hashable]]) -> list[Block]:
+    return [block for block, key in side if not isinstance(key, int)]
+
+
+def opened(side: Iterable[tuple[Block, Hashable]]) -> list[tuple[Block, Hashable]]:
+    result = []
+    for block, key in side:
+        opens = block.kind in CONTAINERS and not isinstance(key, int)
+        result += [(child, pairing_key(child)) for child in seen_children(block)] if opens else [(block, key)]
+    return result
 
 
 def pairing_key(block: Block) -> Hashable:
@@ -1977,6 +1992,28 @@ def completed(block: Block, mint: Callable[[], str]) -> Block | None:
     if not children:
         return None if block.kind == "l" else block.but(children=[Block("p", id=mint())])
     return block if children == block.children else block.but(children=children)
+
+
+def folded_away(root: Block) -> set[str]:
+    """The IDs of the blocks that folded headings hide."""
+    folded = (entry for entry in root.index.values() if entry[0].kind == "h" and entry[0].attrs.get("fold") == "1")
+    return {
+        each.id for _, parent, at in folded for each in walk(parent.children[at + 1 : section_end(parent.children, at)])
+    }
+
+
+def with_folds_mended(old: Block, new: Block) -> Block:
+    """(kernel: it marks each block below a folded heading as folded, and leaves the mark when they are parted)"""
+    marked = {id for id, entry in new.index.items() if "heading-fold" in entry[0].attrs}
+    parted = marked and (marked - folded_away(new)) & (folded_away(old) | (marked - old.index.keys()))
+
+    def mended(block: Block) -> Block:
+        children = tuple(map(mended, block.blocks)) or block.children
+        if block.id in parted:
+            return block.but(children=children, attrs={k: v for k, v in block.attrs.items() if not k.endswith("fold")})
+        return block if children == block.children else block.but(children=children)
+
+    return mended(new) if parted else new
 
 
 def with_new_ids(block: Block, mint: Callable[[], str]) -> Block:
@@ -2566,7 +2603,7 @@ def parse_date(value: Any) -> list[Any]:
     timed = any(has_time for _, has_time in moments)
     # A day is stored at noon, so that the app shows the same day up to twelve hours east and west.
     times = [round((moment if timed else moment.replace(hour=12)).timestamp() * 1000) for moment, _ in moments]
-    if len(times) > 2 or times != sorted(times):
+    if not 0 < len(times) <= 2 or times != sorted(times):
         raise Failure(f"{value!r} is not a range from an earlier date to a later one")
     return [times[0], times[1] if len(times) > 1 else None, timed]
 
@@ -2913,6 +2950,16 @@ class Database(NamedTuple):
     def primary(self) -> str:
         return str(next(column["id"] for column in self.columns if column["type"] == "block"))
 
+    @property
+    def kinds(self) -> dict[str, str]:
+        return {column["id"]: column["type"] for column in self.columns}
+
+    @property
+    def two_way(self) -> dict[str, str]:
+        """The relation columns that have another side, each with the database that holds it."""
+        relations = ((column["id"], column.get("relation") or {}) for column in self.columns)
+        return {key: relation["avID"] for key, relation in relations if relation.get("isTwoWay")}
+
     def column(self, name: str) -> Data:
         found = [column for column in self.columns if column["id"] == name]
         found = found or named(name, self.columns, lambda column: column["name"])
@@ -3243,6 +3290,9 @@ class Workspace:
             (each for each in readings[::-1] if rx(r"\S#+\S").match(each[0][-1:] + each[1])), readings[0]
         )
         place = self.follow(path, False)
+        stale_id = next((title for title in (place or Place()).absent if is_id(title.removesuffix(".sy"))), "")
+        if stale_id:
+            raise self.missing(None, stale_id)
         if place and place.absent and create:
             return place._replace(heading=heading)
         raise self.missing(place if place and place.absent else None, address)
@@ -3745,6 +3795,13 @@ class Draft(Workspace):
             )
         self.touched[place.note] = None
 
+    def require_block(self, id: str) -> None:
+        """A block that cannot be found may lie in a closed notebook of any level."""
+        place = self.locate(id)
+        if place is None and self.policy.lowest < self.needed:
+            raise Failure("Permission denied: it reaches notes that are off limits.")
+        self.require(place or Place())
+
     def require_somewhere(self, level: int = NONE) -> None:
         """For what belongs to no note, such as a new asset."""
         level = max(level, self.needed)
@@ -3983,10 +4040,10 @@ class Draft(Workspace):
         versions = [row for id in changed for row in (database.rows.get(id), rows.get(id)) if row]
         if self.policy.lowest < DELETE:
             for id in unique(row[BOUND] for row in versions if BOUND in row):
-                self.require(self.locate(id) or Place())
-            for column in database.columns:
-                if column.get("relation", {}).get("isTwoWay") and any(column["id"] in row for row in versions):
-                    self.require_database(column["relation"]["avID"])
+                self.require_block(id)
+            for key, other in database.two_way.items():
+                if any(key in row for row in versions):
+                    self.require_database(other)
         self.tables[database.id] = database._replace(rows=rows)
 
     def effect(self, summary: str, run: Callable[[], Any], done: Callable[[], Any] | None = None) -> None:
@@ -4157,6 +4214,7 @@ class Writer:
             self.by_kind.setdefault(change.kind, []).append(change)
         self.homes = dict(draft.places)  # where each note is while its content is written
         self.old: dict[str, Block] = {}
+        self.minted = set(draft.minted)
 
     def of(self, kind: str) -> list[Change]:
         return self.by_kind.get(kind, [])
@@ -4200,7 +4258,8 @@ class Writer:
         # A database block is left to the transaction, which registers it with its database.
         data["Children"] = [node for node in data["Children"] if '"NodeAttributeView"' not in to_json(node)]
         if not data["Children"]:
-            id = root.children[0].id if root.children[0].kind in ("p", "h") else new_id()
+            first = root.children[0]  # if it is new text, it can simply be written over the placeholder
+            id = first.id if first.kind in ("p", "h") and first.id in self.minted else new_id()
             data["Children"] = [{"ID": id, "Type": "NodeParagraph", "Properties": {"id": id, "updated": id[:14]}}]
         order = ("ID", "Spec", "Type", "Properties", "Children")  # (kernel: it reads titles from the file's start)
         return to_json({name: data[name] for name in order if name in data}).encode()
@@ -4287,14 +4346,30 @@ class Writer:
                 self.kernel.put_file(f"/data/storage/av/{id}.json", to_json(file).encode())
 
     def remove_rows(self) -> None:
-        removed = [change for change in self.of("row") if not change.after]
-        for id, changes in itertools.groupby(removed, lambda change: change.owner):
-            self.kernel.write("av/removeAttributeViewBlocks", avID=id, srcIDs=[change.key for change in changes])
+        """(kernel: it leaves a removed row in two-way relations, and a row's own title on the block it was bound to)"""
+        titled = []
+        for id, changes in grouped(self.of("row") + self.of("cell")).items():
+            old = self.draft.stored_database(id) or self.draft.tables[id]._replace(rows={})
+            rows = [change.key for change in changes if change.kind == "row" and not change.after]
+            links = [(row, key, None, None) for row in rows for key in old.two_way if key in old.rows[row]]
+            self.write_cells(old, links)
+            if rows:
+                self.kernel.write("av/removeAttributeViewBlocks", avID=id, srcIDs=rows)
+            parted = rows + [
+                change.key.split()[0] for change in changes if change.key.endswith(BOUND) and change.before
+            ]
+            blocks, name = (
+                [old.rows[row][BOUND] for row in parted if BOUND in old.rows[row]],
+                f"custom-sy-av-s-text-{id}",
+            )
+            found = self.kernel.read("attr/batchGetBlockAttrs", ids=blocks) if blocks else {}
+            titled += [{"id": block, "attrs": {name: ""}} for block in blocks if name in found.get(block, ())]
+        if titled:
+            self.kernel.write("attr/batchSetBlockAttrs", blockAttrs=titled)
 
     def write_rows(self, database: Database) -> None:
-        kinds = {column["id"]: column["type"] for column in database.columns}
-        # (kernel: a bulk append leaves the other side of a two-way relation empty)
-        two_way = {column["id"] for column in database.columns if column.get("relation", {}).get("isTwoWay")}
+        kinds = database.kinds
+        two_way = database.two_way  # (kernel: a bulk append would leave their other side empty)
         added = {change.key: change.after for change in self.of("row") if change.after and change.owner == database.id}
         appended = list(itertools.takewhile(added.__contains__, reversed(list(database.rows))))[::-1]
         cells = [(*c.key.split(), c.before, c.after) for c in self.of("cell") if c.owner == database.id]
@@ -4315,7 +4390,7 @@ class Writer:
                 for row, own in bulk.items()
             ]
             self.kernel.write("av/appendAttributeViewDetachedBlocksWithValues", avID=database.id, blocksValues=values)
-        self.write_cells(database, kinds, cells)
+        self.write_cells(database, cells)
         bindings = {row: after for row, key, _, after in cells if key == BOUND and after}
         if bindings:
             pairs = [{row: block} for row, block in bindings.items()]
@@ -4326,10 +4401,10 @@ class Writer:
             own = [
                 (row, database.primary, None, text) for row, text in titles if text != now[row].get(database.primary)
             ]
-            self.write_cells(database, kinds, own)
+            self.write_cells(database, own)
 
-    def write_cells(self, database: Database, kinds: Mapping[str, str], cells: Sequence[tuple[Any, ...]]) -> None:
-        values = []
+    def write_cells(self, database: Database, cells: Sequence[tuple[Any, ...]]) -> None:
+        kinds, values = database.kinds, []
         for row, key, before, after in cells:
             if key == BOUND and not after:
                 values.append({"keyID": database.primary, "itemID": row, "value": {"isDetached": True}})
@@ -5158,9 +5233,10 @@ class Call(Draft):
 
     def planned(self) -> list[Change]:
         """The changes so far, with the checks that concern them as a whole."""
-        changes = self.changes()
         if self.undoes:
-            return changes
+            return self.changes()
+        self.roots = {id: with_folds_mended(self.base(id), root) for id, root in self.roots.items()}
+        changes = self.changes()
         if self.policy.hides:
             self.check_reach(changes)
         removing = [change for change in changes if change.kind == "block" and change.before and not change.after]
@@ -5234,8 +5310,9 @@ class Mascot:
 
     def purse(self) -> Data:
         saved = self.kernel.get_json(self.FILE) or {"format": 1, "balance": 0, "totalEarned": 0}
-        if saved.get("format") != 1:
-            raise Failure("The mascot's file was written by a newer version of this server.")
+        fields = [saved.get(name) for name in ("format", "balance", "totalEarned")] if isinstance(saved, dict) else [0]
+        if fields[0] != 1 or not all(isinstance(field, int) for field in fields):
+            raise Failure(f"The mascot's file, {self.FILE}, is damaged or from a newer version of this server.")
         return {name: saved[name] + self.unsaved for name in ("balance", "totalEarned")}
 
     def save(self, spend: int = 0) -> None:
@@ -5308,12 +5385,7 @@ class Service:
                 type(failure).__name__,
             )
         except Exception as fault:  # a fault in one call must not end the server
-            import traceback
-
-            frames = " > ".join(
-                f"{frame.name}:{frame.lineno}" for frame in traceback.extract_tb(fault.__traceback__)[-6:]
-            )
-            error = f"{type(fault).__name__} at {frames}"
+            error = where_raised(fault)
             text = f"Internal error ({type(fault).__name__}). If this was a write, read the notes before you try again."
             reply = Reply({"error": text}, text, True)
         if reply.failed:
@@ -5495,6 +5567,14 @@ class Service:
             self.mascot.try_to_save()
             if self.kernel.removed:
                 self.kernel.settle()
+
+
+def where_raised(fault: Exception) -> str:
+    """For the log. The exception's message is left out, since it may quote a note."""
+    import traceback
+
+    frames = traceback.extract_tb(fault.__traceback__)[-6:]
+    return f"{type(fault).__name__} at " + " > ".join(f"{frame.name}:{frame.lineno}" for frame in frames)
 
 
 def argument_size(arguments: Mapping[str, Any]) -> int:
@@ -6276,7 +6356,10 @@ def moment_stamp(text: str, *, end: bool = False) -> str:
             span[2] == "h",
         )
     else:
-        moment, timed = parse_moment(text)
+        try:
+            moment, timed = parse_moment(text)
+        except Failure as failure:
+            raise Failure(f"{failure}, or a span such as 7d.") from None
         stamp = timestamp(moment.timestamp())
     return stamp if timed else stamp[:8] + ("235959" if end else "000000")
 
@@ -6295,6 +6378,8 @@ def search_digest(ws: Call, since: str, until: str = "", path: Folder = Place())
     since and until are dates, or spans back from now such as 7d.
     """
     first, last = moment_stamp(since), moment_stamp(until, end=True) if until else "9"
+    if first > last:
+        raise Failure("until lies before since.")
     within = f"updated BETWEEN '{first}' AND '{last}' AND {path.sql()}"
     changed = f"FROM blocks WHERE {within} AND type IN {LEAVES} AND content != ''"
     days = f"name LIKE 'custom-dailynote-%' AND value BETWEEN '{first[:8]}' AND '{last[:8]}' AND {path.sql()}"
@@ -6463,6 +6548,9 @@ def search_orphans(ws: Call, path: Folder = Place(), page: int = 1, page_size: i
 @Action("search.semantic", example={"query": "what we decided on pricing"})
 def search_semantic(ws: Call, query: str, path: Folder = Place(), page_size: int = 20) -> Data:
     """Search by meaning. SiYuan sends the query to the embedding provider that its user has set up."""
+    offset_of(1, page_size)
+    if not query.strip():
+        raise Failure("Give a query.")
     if not ws.kernel.read("ai/embeddingStat").get("enabled"):
         raise Failure("Semantic search is switched off in SiYuan (Settings, AI). search fulltext works without it.")
     scope = {"paths": ["/".join((path.box, *path.ids))]} if path.box else {}
@@ -6471,10 +6559,18 @@ def search_semantic(ws: Call, query: str, path: Folder = Place(), page_size: int
     ]
     order = {block["id"]: at for at, block in enumerate(hits or ())}
     rows = blocks_page(ws, f"id IN {sql_list(order)} AND content != ''", 1, 400)["blocks"]
+    if not rows:
+        ws.warn("No hits. SiYuan's embedding index may be empty, or its provider unreachable.")
     return {"blocks": sorted(rows, key=lambda row: order[row["id"]])[:page_size]}
 
 
-REPLACE_MARKS = {"inline-math": "inlineMath", "inline-memo": "inlineMemo", "block-ref": "blockRef", "a": "aText"}
+REPLACE_MARKS = {
+    "inline-math": "inlineMath",
+    "inline-memo": "inlineMemo",
+    "block-ref": "blockRef",
+    "a": "aText",
+    "file-annotation-ref": "fileAnnotationRef",
+}
 REPLACE_ATTRS = {"aHref": "data-href", "aTitle": "data-title", "imgSrc": "src", "imgText": "alt", "imgTitle": "title"}
 REPLACE_BLOCKS = {"c": "codeBlock", "m": "mathBlock", "html": "htmlBlock"}
 
@@ -6500,6 +6596,13 @@ def search_find_replace(
     places = ids or ws.notes_where(" OR ".join(each.sql() for each in paths or ()))
     chosen = {name for name, wanted in (replace_types or {}).items() if wanted}
     kinds = {SEARCH_TYPES.get(name.lower()) for name, wanted in (types or {}).items() if wanted}
+
+    known = unique(
+        ["text", "docTitle", *(REPLACE_MARKS.get(mark, mark) for mark in (*WRAPPING_MARKS, *ATOMIC_MARKS[1:]))]
+    )
+    known += ["inlineMemo", *REPLACE_ATTRS, *REPLACE_BLOCKS.values()]
+    if None in kinds or not chosen.issubset(known):
+        raise Failure(f"types or replaceTypes holds an unknown name. replaceTypes takes: {', '.join(known)}.")
 
     def mapped(block: Block, change: Callable[[str], str]) -> Block:
         def in_span(span: Span) -> Span:
@@ -6802,6 +6905,7 @@ def history_undo(ws: Call, id: str) -> Data:
         )
     if not ws.changes():
         raise Failure("There is nothing to undo: the notes are as they were before that write.")
+    follow_cards(ws, everything)
     return {"undone": entry["id"], "action": entry["action"]}
 
 
@@ -6891,7 +6995,13 @@ def restore_removed(ws: Call, parent: Place, file: str) -> Place:
 COLUMN_TYPES = {option_key(kind): kind for kind in (*CODECS, *COMPUTED_COLUMNS) if kind != "block"}
 COLUMN_TYPES.update(multiselect="mSelect", asset="mAsset")
 FILTER_OPERATORS = {"contains": "Contains", "empty": "Is empty", "not_empty": "Is not empty"}
-BY_DATABASE = {"db": "av_id"}
+ROLLUP_CALCS = (
+    "Sum, Average, Median, Min, Max, Range, Earliest, Latest, Unique values, Count all, Count values, "
+    "Count unique values, "
+    "Count empty, Count not empty, Percent empty, Percent not empty, Percent unique values, Checked, Unchecked, "
+    "Percent checked, Percent unchecked"
+)
+MAX_SINGLE_RENDERS = 200
 
 
 class Table:
@@ -6903,6 +7013,7 @@ class Table:
         self.view = find_view(database, view)["id"] if view else ""
         self.groups: list[Data] = []
         self.related: dict[str, Table | None] = {}
+        self.singly: dict[str, dict[str, Data]] = {}
         self.spellings: dict[tuple[str, str], str] = {}
 
     @property
@@ -6912,10 +7023,7 @@ class Table:
     @functools.cached_property
     def rendered(self) -> dict[str, dict[str, Data]]:
         """The kernel's rendering of a view, each row once. (kernel: only with a target does it leave the file alone)"""
-        tables = [each for each in self.database.views if each["type"] == "table"] or list(self.database.views)
-        unfiltered = min(
-            tables, key=lambda each: '"operator":"' in to_json(each.get("filters")).replace('"operator":""', "")
-        )
+        unfiltered = min(self.database.views, key=lambda each: (has_filter(each), each["type"] != "table"))
         arguments = {
             "viewID": self.view or unfiltered["id"],
             "query": self.query,
@@ -6972,8 +7080,17 @@ class Table:
         return (
             (lambda id: None)
             if self.draws_on_hidden(column)
-            else lambda id: show_computed(self.rendered.get(id, {}).get(key, {}))
+            else lambda id: show_computed(self.computed(id).get(key, {}))
         )
+
+    def computed(self, id: str) -> dict[str, Data]:
+        """(kernel: a row that every view filters out must be rendered alone, at the cost of the whole database)"""
+        if id not in self.rendered and id not in self.singly:
+            if len(self.singly) >= MAX_SINGLE_RENDERS:
+                raise Failure("Every view filters out too many rows to compute. Give view, or add an unfiltered one.")
+            found = self.ws.kernel.read("av/getAttributeViewKeys", id="", avID=self.database.id, itemID=id)
+            self.singly[id] = {each["key"]["id"]: each["values"][0] for part in found for each in part["keyValues"]}
+        return self.rendered.get(id) or self.singly.get(id, {})
 
     def matching(self, where: Sequence[Condition]) -> list[str]:
         ids = self.ids
@@ -7108,6 +7225,10 @@ def cell_key(cell: Any) -> Hashable:
     return loosely(cell).casefold() if isinstance(cell, str) else to_json(cell)
 
 
+def has_filter(group: Data) -> bool:
+    return bool(group.get("operator")) or any(map(has_filter, group.get("filters") or ()))
+
+
 def find_view(database: Database, name: str) -> Data:
     found = [each for each in database.views if each["id"] == name] or named(
         name, database.views, lambda each: each["name"]
@@ -7133,7 +7254,9 @@ def condition_test(column: Data, condition: Condition) -> Callable[[Any], bool]:
         is_date = kind in ("date", "created", "updated")
         if is_date:
             value = show_date(parse_date(readable_time(timestamp())[:10] if str(value).lower() == "today" else value))
-        numeric = kind in ("number", "lineNumber") or (kind in COMPUTED_COLUMNS and isinstance(value, (int, float)))
+        numeric = kind in ("number", "lineNumber") or (
+            kind in COMPUTED_COLUMNS and op != "contains" and rx(r"-?[0-9]+(\.[0-9]+)?").fullmatch(str(value))
+        )
         wanted = (
             parse_truth(value)
             if kind == "checkbox"
@@ -7399,52 +7522,57 @@ def change_column(
 
 def link_column(ws: Call, database: Database, key: Data, column: Column) -> None:
     """Set up a relation, a rollup or a template."""
-    kind, target = key["type"], column.target
-    if (
-        (target and kind != "relation")
-        or (column.rollup and kind != "rollup")
-        or (column.template and kind != "template")
-    ):
+    given = {"relation": column.target or column.back_column, "rollup": column.rollup, "template": column.template}
+    for kind in (kind for kind, value in given.items() if value and kind != key["type"]):
         raise Failure(
-            f"Column {column.name!r} is of type {kind}: target, rollup and template each need their own type."
+            f"Column {column.name!r} is of type {key['type']}, and only a {kind} column takes those settings."
         )
-    if target:
-        if column.back_column:
-            ws.require_database(target.id)
-        operation = {
-            "action": "updateAttrViewColRelation",
-            "id": target.id,
-            "keyID": key["id"],
-            "format": column.rename or key["name"],
-        }
-        operation.update(isTwoWay=bool(column.back_column), backRelationKeyID=ws.mint(), name=column.back_column)
-        wanted = (target.id, bool(column.back_column))
-        change_column(
-            ws,
-            database,
-            key,
-            "set the target",
-            operation,
-            lambda now: tuple(pick(now["relation"], "avID isTwoWay").values()) == wanted,
-        )
+    if given["relation"]:
+        link_relation(ws, database, key, column)
     if column.rollup:
-        relation = database.column(column.relation)
+        relation, calc = database.column(column.relation), column.calc.replace("_", " ").capitalize()
         source = Table(ws, database).target(relation)
         if source is None:
             raise Failure(f"Column {column.name!r}: relation must name a relation column that has a target.")
-        calc = {"operator": column.calc.replace("_", " ").capitalize()}
+        if calc and calc not in ROLLUP_CALCS.split(", "):
+            raise Failure(f"Column {column.name!r}: calc is one of {ROLLUP_CALCS}.")
         operation = {
             "action": "updateAttrViewColRollup",
             "parentID": relation["id"],
-            "keyID": source.database.column(column.rollup)["id"],
+            "data": {"calc": {"operator": calc}},
         }
-        change_column(
-            ws, database, key, "set the rollup", {**operation, "data": {"calc": calc}}, lambda now: now.get("rollup")
-        )
+        operation["keyID"] = source.database.column(column.rollup)["id"]
+        change_column(ws, database, key, "set the rollup", operation, lambda now: now.get("rollup"))
     if column.template:
         ws.check_template(column.template)
         operation = {"action": "updateAttrViewColTemplate", "type": "template", "data": column.template}
         change_column(ws, database, key, "set the template", operation, lambda now: now["template"] == column.template)
+
+
+def link_relation(ws: Call, database: Database, key: Data, column: Column) -> None:
+    now = key.get("relation") or {}
+    target = column.target or (ws.visible_database(now["avID"]) if now.get("avID") else None)
+    if target is None:
+        raise Failure(f"Column {column.name!r}: backColumn needs a target.")
+    same = "isTwoWay" in now and now["avID"] == target.id
+    if same and not column.back_column:
+        return
+    back = now["backKeyID"] if same and now["isTwoWay"] else ws.mint()
+    if any(each["id"] != back for each in named(column.back_column, target.columns, lambda each: each["name"])):
+        raise Failure(f"{target.name} has a column named {column.back_column!r} already.")
+    for other in [target.id] * bool(column.back_column) + [now.get("avID", "")] * bool(now.get("isTwoWay")):
+        ws.require_database(other)
+    wanted = {"avID": target.id, "isTwoWay": bool(column.back_column)}
+    operation: Data = {
+        "action": "updateAttrViewColRelation",
+        "id": target.id,
+        "keyID": key["id"],
+        "name": column.back_column,
+    }
+    operation.update(format=column.rename or key["name"], isTwoWay=wanted["isTwoWay"], backRelationKeyID=back)
+    change_column(
+        ws, database, key, "set the target", operation, lambda now: wanted.items() <= now.get("relation", {}).items()
+    )
 
 
 def add_column(ws: Call, database: Database, key: Data, previous: str) -> Database:
@@ -7456,6 +7584,13 @@ def add_column(ws: Call, database: Database, key: Data, previous: str) -> Databa
     change_column(ws, database, key, "add the cells", operation, bool)
     ws.tables[database.id] = database._replace(columns=[*database.columns, key])
     return ws.tables[database.id]
+
+
+def require_cells(ws: Call, database: Database, key: Data) -> None:
+    """A change to a whole column reaches every row that has a cell in it, and so the notes that those are bound to."""
+    for row in database.rows.values() if ws.policy.lowest < DELETE else ():
+        if BOUND in row and key["id"] in row:
+            ws.require_block(row[BOUND])
 
 
 def configure_column(ws: Call, database: Database, column: Column) -> Database:
@@ -7471,6 +7606,8 @@ def configure_column(ws: Call, database: Database, column: Column) -> Database:
         "name": column.rename.strip() or key["name"],
         "type": column_type(column.type) if column.type and key["type"] != "block" else key["type"],
     }
+    if wanted["type"] != key["type"] or column.rename_options or column.remove_options:
+        require_cells(ws, database, key)
     if wanted != pick(key, "name type"):
         ws.risks += [f"a new type for column {key['name']}"] * (wanted["type"] != key["type"])
         change_column(
@@ -7548,8 +7685,8 @@ def av_configure(
     """Rename a database, add or change columns, and add or set up a view.
 
     A column that does not exist is added. options are added; renameOptions is {"old": "new"}.
-    A view that does not exist is added with layout. where, sort and group are saved in view, or in the current one;
-    [] or "" clears them.
+    A view that does not exist is added with layout, and becomes the current one.
+    where, sort and group are saved in view, or in the current one; [] or "" clears them.
     """
     if name:
         change_database(
@@ -7579,7 +7716,7 @@ def av_configure(
         )
     if (where, sort, group) != (None, None, None):
         configure_view(ws, db, id, where, sort, group)
-    if not ws.effects:
+    if not (ws.effects or columns or layout):
         raise Failure(
             "There is nothing to change. Give name, columns, view with layout, renameView, where, sort or group."
         )
@@ -7732,7 +7869,7 @@ def av_add_rows(
     ignore_default_fill: bool = False,
 ) -> Data:
     """Bind blocks or notes as rows, and return the row IDs. They take the values that the view and group imply."""
-    table, kinds = Table(ws, av_id), {column["id"]: column["type"] for column in av_id.columns}
+    table, kinds = Table(ws, av_id), av_id.kinds
     defaults: Data = {}
     if not ignore_default_fill and ws.stored_database(av_id.id):
         shown = find_view(av_id, view_id or block_view(ws, av_id, block_id))["id"]
@@ -7783,10 +7920,9 @@ def av_remove_column(ws: Call, av_id: Database, key_id: str, remove_relation_des
     key = av_id.column(key_id)
     if key["type"] == "block":
         raise Failure("The primary column cannot be removed.")
-    if len(ws.visible_rows(av_id)) < len(av_id.rows):
-        raise Failure("Permission denied: this would also change rows that are off limits.")
-    if key.get("relation", {}).get("isTwoWay"):
-        ws.require_database(key["relation"]["avID"])
+    require_cells(ws, av_id, key)
+    if key["id"] in av_id.two_way:
+        ws.require_database(av_id.two_way[key["id"]])
     operation = {"action": "removeAttrViewCol", "id": key["id"], "removeDest": remove_relation_dest}
     summary = f"remove column {key['name']} of {av_id.name}"
     change_database(ws, av_id, summary, operation, lambda now: all(each["id"] != key["id"] for each in now.columns))
@@ -7966,6 +8102,7 @@ def document_create_many(ws: Call, documents: list[NewDocument]) -> Data:
     def address(item: NewDocument) -> str:
         return f"/{item.notebook}/{item.path}" if item.notebook else item.path
 
+    earlier = set(ws.births)
     # Parents go first, and every note exists before any text is parsed, so that the notes can link to each other.
     order = sorted(documents, key=lambda item: len(segments(address(item))))
     made = each_item(
@@ -7980,10 +8117,10 @@ def document_create_many(ws: Call, documents: list[NewDocument]) -> Data:
         return {"block_id": note.id}
 
     ready = [item for item in documents if results[id(item)]["block_id"]]
-    for item, result in zip(ready, each_item(ws, ready, fill)):
-        if result["error"]:
-            ws.forget(results[id(item)]["block_id"])
-        results[id(item)] = result
+    results.update(zip(map(id, ready), each_item(ws, ready, fill)))
+    wanted = earlier | {result["block_id"] for result in results.values()}
+    for note in [note for note in reversed(ws.births) if note not in wanted]:
+        ws.forget(note)
     rows = [{"path": item.path, **results[id(item)]} for item in documents]
     return {"created": sum(not row["error"] for row in rows), "documents": rows}
 
@@ -8424,7 +8561,7 @@ def block_update(ws: Call, id: Part, data: str, data_type: Literal["markdown", "
         blocks = [Block("i", old.sub, children=blocks)]
     blocks = [item for block in blocks for item in (ws.as_items(block, parent) if old.kind == "i" else [block])]
     first = next(iter(Reconciler([old], ws.mint).run([blocks[0].but(id="")])), old)
-    if old.id not in Block("d", children=[first]).index or (old.blank and not blocks[0].blank):
+    if first.id != old.id:
         first = with_new_ids(blocks[0], ws.mint)
         first = first.but(id=old.id, attrs={**old.attrs, **first.attrs})
     rest = [with_new_ids(block, ws.mint) for block in blocks[1:]]
@@ -8479,7 +8616,7 @@ def inner_block(ws: Workspace, place: Place, instead: str) -> tuple[Block, Block
 @Action("block.delete", DELETE, "exact", risk="ask", common=True)
 def block_delete(ws: Call, id: Part) -> Data:
     """Delete a block and what it holds. A heading goes without its section."""
-    block, parent, at = inner_block(ws, id, "fs rm or document remove")
+    block, parent, at = inner_block(ws, id, "siyuan_delete_doc" if ws.caller.flat else "fs rm or document remove")
     ws.splice(id, parent, at, at + 1, [])
     return {"id": block.id, "path": id.path}
 
@@ -8487,7 +8624,7 @@ def block_delete(ws: Call, id: Part) -> Data:
 @Action("block.move", WRITE, "exact", risk="ask", example={"parentID": "/Work/Log"})
 def block_move(ws: Call, id: Part, previous_id: Part | None = None, parent_id: Part | None = None) -> Data:
     """Move a block after previousID, or to the start of parentID. Only a folded heading takes its section along."""
-    block, parent, at = inner_block(ws, id, "fs mv or document move")
+    block, parent, at = inner_block(ws, id, "siyuan_move_doc" if ws.caller.flat else "fs mv or document move")
     end = section_end(parent.children, at) if block.kind == "h" and block.attrs.get("fold") == "1" else at + 1
     moving, target = parent.children[at:end], previous_id or parent_id
     if (
@@ -9350,7 +9487,7 @@ background: #eef0f2; padding: 0 .2em }
 """
 PDF_INSTALL = (
     "PDF export needs `pip install weasyprint markdown` and Pango (`apt install libpango-1.0-0 "
-    "libpangoft2-1.0-0`, or `brew install pango`)."
+    "libpangoft2-1.0-0 libharfbuzz-subset0`, or `brew install pango`)."
 )
 
 
@@ -9413,7 +9550,7 @@ def note_html(ws: Call, place: Place) -> str:
 def theme_colours(ws: Call) -> str:
     """Notes name their colours by the theme's variables."""
     theme = (ws.kernel.get_file("/conf/appearance/themes/daylight/theme.css") or b"").decode(errors="replace")
-    return ":root {" + "".join(rx(r"--b3-[\w-]+: *[^;{}<]+;").findall(theme.partition("}")[0])) + "}"
+    return ":root {" + "".join(rx(r"""--b3-[\w-]+:[^;{}<"']+;""").findall(theme.partition("}")[0])) + "}"
 
 
 class PdfFetcher:
@@ -9592,7 +9729,7 @@ def find_card(ws: Call, deck: str, id: str) -> Data:
     card = next((card for card in cards if id in (card["cardID"], card["blockID"])), None)
     if card is None:
         raise Missing("There is no such card. flashcard list_cards gives cardID and deckID.")
-    ws.require(ws.locate(card["place"].id) or Place())
+    ws.require_block(card["place"].id)
     return card
 
 
@@ -9669,6 +9806,27 @@ def flashcard_remove(ws: Call, block_ids: list[Part], deck_id: str = "") -> Data
     return {"cards": len(ids)}
 
 
+def front_key(question: Block) -> Hashable:
+    return cell_key(plain(question)) or view(question)
+
+
+def follow_cards(ws: Call, undone: Iterable[Change]) -> None:
+    """On undo, a card goes with the block that was made for it, unless it has been studied, and returns with its block."""
+    blocks = [change for change in undone if change.kind == "block"]
+    made = {change.key for change in blocks if change.after and change.after.get("card")}
+    returning = [
+        (change.key, change.before["attrs"].get("custom-riff-decks", "")) for change in blocks if change.before
+    ]
+    for deck in decks(ws) if made or any(names for _, names in returning) else ():
+        cards = {card["blockID"]: card for card in deck_cards(ws, deck)}
+        for add, ids in (
+            (False, [id for id, card in cards.items() if id in made and not card["reps"]]),
+            (True, [id for id, names in returning if deck in names and id not in cards]),
+        ):
+            if ids:
+                register_cards(ws, deck, ids, add=add)
+
+
 class Card(Record):
     front: str
     back: str
@@ -9685,8 +9843,8 @@ class Card(Record):
 def flashcard_create(ws: Call, path: Target, cards: list[Card], deck: str = "") -> Data:
     """Write cards into a note and register them. Note and deck are made if need be; known fronts are skipped."""
     place = with_section(ws, ws.materialise(path))
-    fronts = {cell_key(plain(block.children[0])) for block in walk(ws.root(place).children) if block.kind == "s"}
-    blocks = []
+    fronts = {front_key(block.children[0]): block for block in walk(ws.root(place).children) if block.kind == "s"}
+    blocks, ids = [], []
     for number, card in enumerate(cards, 1):
         front, back = ws.parse(card.front), ws.parse(card.back)
         if not front or not back:
@@ -9699,17 +9857,21 @@ def flashcard_create(ws: Call, path: Target, cards: list[Card], deck: str = "") 
                     spans=[reference(card.source.block or card.source.id, ws.anchor_text(card.source), follows=True)],
                 )
             )
-        if (cell_key(plain(question)) or view(question)) not in fronts:
-            fronts.add(cell_key(plain(question)) or view(question))
-            blocks.append(Block("s", "row", children=[question, *back]))
-    if blocks:
-        ids = [block.id for block in add_blocks(ws, place, blocks)]
-        ws.cards.update(ids)
+        new = Block("s", "row", children=[question, *back])
+        known = fronts.setdefault(front_key(question), new)
+        if known is new:
+            blocks.append(new)
+        elif known.id and "custom-riff-decks" not in known.attrs:  # written before, but never registered
+            ids.append(known.id)
+    added = [block.id for block in add_blocks(ws, place, blocks)] if blocks else []
+    ws.cards.update(added)
+    ids = unique(ids + added)
+    if ids:
         if not deck_id_of(ws, deck.strip(), required=False):
             create = functools.partial(ws.kernel.write, "riff/createRiffDeck", name=deck.strip())
             ws.effect(f"create the deck {deck}", create, lambda: deck_id_of(ws, deck.strip(), required=False))
         register_cards(ws, deck.strip() or BUILT_IN_DECK, ids, add=True)
-    return {"path": place.path, "cards": len(blocks), "skipped": len(cards) - len(blocks)}
+    return {"path": place.path, "cards": len(ids), "skipped": len(cards) - len(ids)}
 
 
 # ---- system ----------------------------------------------------------------------------------------------------------
@@ -9868,11 +10030,14 @@ def system_sync(ws: Call) -> Data:
     if not sync["enabled"] or sync["mode"] == 3:
         raise Failure("SiYuan has no sync switched on, or is set to ask for the direction. See its Settings, Cloud.")
 
-    def done() -> Outcome | None:
+    def run() -> Outcome:
+        ws.kernel.write("sync/performSync")
         info = ws.kernel.read("sync/getSyncInfo")
-        return Outcome(status=unmarked(info["stat"])) if info["synced"] > sync["synced"] else None
+        if info["synced"] <= sync["synced"]:
+            raise Failure("SiYuan did not sync. It needs a paid account that is signed in, and a data repo key.")
+        return Outcome(status=unmarked(info["stat"]))
 
-    ws.effect("sync", lambda: ws.kernel.write("sync/performSync"), done)
+    ws.effect("sync", run)
     return {}
 
 
@@ -10247,9 +10412,9 @@ def call_flat(service: Service, name: str, arguments: Data, caller: Caller) -> D
         if param.name in bound or isinstance(param.default, int)
     }
     reply = service.call(flat.action, given if set(bound) != {"plan"} else bound, caller)
-    if reply.failed and not (flat.absent and reply.data.get("missing")):
+    if reply.failed and not (flat.absent and reply.data.get("missing") and is_id(bound.get("id", ""))):
         return tool_result(reply)
-    data = flat.absent or {} if reply.failed else reply.data
+    data = {**(flat.absent or {}), **pick(bound, "id")} if reply.failed else reply.data
     value = pick(data, "dryRun plan diff") if data.get("dryRun") else flat_result(name, data)
     texts = [value if isinstance(value, str) else to_json(value)]
     texts += [f"[Cut: there is more. Raise the limit, or narrow the call. {render(pick(data, 'total next'))}]"] * bool(
@@ -10326,6 +10491,9 @@ class Protocol:
             }, 200
         except RpcError as error:
             return {**envelope, "error": error.error}, error.status
+        except Exception as fault:  # every request gets a reply
+            self.service.log("error", where_raised(fault))
+            return {**envelope, **rpc_fault(-32603, f"Internal error ({type(fault).__name__}).")}, 200
 
     def answer(self, id: Any, method: str, params: Data, session: Session, headers: Mapping[str, str] | None) -> Data:
         meta = object_param(params, "_meta")
@@ -10797,7 +10965,8 @@ def http_server(app: HttpApp, port: int) -> http.server.ThreadingHTTPServer:
         server_version, sys_version = "siyuan-mcp", ""
 
         def serve(self) -> None:
-            headers = {name.lower(): value.strip(" \t") for name, value in self.headers.items()}
+            # A header that comes twice is joined, so that a second length, host or key fails and does not win.
+            headers = {name.lower(): ", ".join(self.headers.get_all(name, [])).strip(" \t") for name in self.headers}
             refusal = app.refusal(self.command, self.path, headers)
             try:
                 self.wfile.flush()  # a "100 Continue" may be waiting
@@ -10905,7 +11074,9 @@ def read_text(path: str) -> str:
 def env_file(path: str) -> dict[str, str]:
     values = {}
     for number, line in enumerate(read_text(path).split("\n"), 1):
-        entry = rx(r"""(?:export\s+)?(\w+)\s*=\s*(?:"([^"]*)"|'([^']*)'|(.*?))(?:\s+#.*)?""").fullmatch(line.strip())
+        entry = rx(r"""(?:export\s+)?(\w+)\s*=(?:\s+(?![\s#]))?(?:"([^"]*)"|'([^']*)'|(.*?))(?:\s+#.*)?""").fullmatch(
+            line.strip()
+        )
         if entry:
             values[entry[1]] = entry[2] or entry[3] or entry[4] or ""
         elif line.strip() and not line.lstrip().startswith("#"):
@@ -10960,7 +11131,9 @@ def as_list(text: Any) -> list[Any]:
 
 def run_command(service: Service, tool: str, words: Sequence[str]) -> int:
     verb = words[0].replace("-", "_") if words and not words[0].startswith("-") else ""
-    if not verb or verb == "help" or words[1:] in (["--help"], ["-h"]):
+    if not verb or verb == "help" or words[-1] == "--help" or words[1:] == ["-h"]:
+        if verb not in ("", "help"):
+            service.action(f"{tool}.{verb}", Caller("cli"))
         text = tool_help(service, tool, words[1] if verb == "help" and words[1:] else verb)
         flags = rx(r"(?m)^- (\w+)").sub(
             lambda name: "  --" + rx(r"(?<=[a-z])(?=[A-Z])|_").sub("-", name[1]).lower(), text

@@ -106,7 +106,8 @@ class LiveKernel:
             if folder in ("history", "data/assets", "data/templates", "data/storage/av"):
                 (self.workspace / folder).mkdir(parents=True, exist_ok=True)
         # Recordings hold nothing of SiYuan's own, so its theme gives way to two colours.
-        theme = ":root { --b3-font-color1: #c00000; --b3-font-background1: #ffe0e0; }"
+        theme = ':root { --b3-picture: url("data:image/png;base64,AAAA");\n'
+        theme += "--b3-font-color1: #c00000; --b3-font-background1: #ffe0e0; }"
         (self.workspace / "conf/appearance/themes/daylight/theme.css").write_text(theme)
         while self.api("query/sql", stmt="SELECT 1 FROM blocks LIMIT 1"):
             self.api("sqlite/flushTransaction")
