@@ -223,7 +223,6 @@ class Kernel:
         self.idle: deque[http.client.HTTPConnection] = deque()
         self.last = threading.local()  # this thread's latest HTTP status, for the log
         self.unindexed = True  # whether a write of ours may be missing from the SQL index
-        self.removed: list[str] = []  # removed notes that the SQL index may still hold
         self.sql_slots = threading.Semaphore(2)
 
     def read(self, endpoint: str, **arguments: Any) -> Any:
@@ -309,20 +308,22 @@ class Kernel:
         """Wait for the kernel's write queue and bring its SQL index up to date."""
         self.unwrap("sqlite/flushTransaction", self.retrying("sqlite/flushTransaction", {})[1])
 
+    def await_indexing(self) -> None:
+        """(kernel: it indexes opened notebooks, and removals, in background tasks; a failed look-up tells of them)"""
+
+        def idle() -> bool:  # this message is Go's own, and not in the UI's language
+            return b'"indexing"' not in self.retrying("filetree/getHPathByID", {"id": "19700101000000-0000000"})[1]
+
+        if not eventually(idle, 20):
+            raise Unanswered("SiYuan is still indexing. Try again in a moment.")
+
     def settle(self) -> None:
         """Flush the index if, and only if, a write by any client is waiting for it."""
+        self.await_indexing()
         wrote, self.unindexed = self.unindexed, False
         queue = self.get_file("/temp/queue/index.queue")
         if queue or (queue is None and wrote):
             self.flush()
-        if self.removed:  # (kernel: a removal reaches that queue only through a background task)
-            waiting = self.removed[:]
-            ids = ",".join(f"'{id}'" for id in waiting)
-            for _ in range(100):
-                if not self.sql(f"SELECT count(*) AS n FROM blocks WHERE id IN ({ids})")[0]["n"]:
-                    break
-                self.flush()
-            self.removed = [id for id in self.removed if id not in waiting]
 
     def retrying(self, endpoint: str, arguments: Data | None) -> tuple[int, bytes]:
         body = None if arguments is None else to_json(arguments).encode()
@@ -2563,6 +2564,9 @@ def shadowed(query: str, visible: Callable[[str], str]) -> str:
         condition = visible("docpath" if table == "assets" else "path")
         masks = SQL_MASKS if table == "blocks" and condition != "1" else {}
         columns = ",".join(f"{masks[name]} AS {name}" if name in masks else name for name in names.split())
+        if table in ("spans", "attributes", "assets"):  # (kernel: rows about a note itself may lack their notebook)
+            note = f"SELECT 1 FROM main.blocks WHERE id={table}.root_id AND {visible('path')}"
+            condition = f"CASE box WHEN '' THEN EXISTS ({note}) ELSE {condition} END"
         if table == "refs" and condition != "1":
             condition += f" AND EXISTS (SELECT 1 FROM main.blocks WHERE id=def_block_id AND {visible('path')})"
         if table == "blocks" or table in query.lower():
@@ -2825,6 +2829,7 @@ def render_value(value: Any) -> str:
 LEVELS_FILE = "/data/storage/siyuan-mcp/levels.json"
 SISYPHUS_LEVELS_FILE = "/data/storage/petal/siyuan-plugins-mcp-sisyphus/notebookPermissions"
 TEMPLATE_QUERIES = r"queryBlocks|querySpans|querySQL|getBlock|getHPathByID|statBlock"
+NO_ASSET = "No such asset. search search_assets finds assets by name."
 ADDRESS_FORMS = "An address is /Notebook/Folder/Note, /Notebook/Note#Heading, /Notebook/@today or an ID."
 
 
@@ -3501,8 +3506,8 @@ class Workspace:
 
     def hidden_has(self, table: str, condition: str) -> bool:
         """Whether a hidden note has such a row."""
-        visible = self.policy.sql("docpath" if table == "assets" else "path")
-        query = f"SELECT 1 AS found FROM main.{table} WHERE ({condition}) AND NOT ({visible}) LIMIT 1"
+        notes = f"SELECT root_id FROM main.{table} WHERE {condition}"
+        query = f"SELECT 1 AS found FROM main.blocks WHERE id IN ({notes}) AND NOT ({self.policy.sql('path')}) LIMIT 1"
         return self.policy.hides and bool(self.select(query))
 
     # ---- Assets and databases, which belong to the notes that use them ----
@@ -3529,7 +3534,7 @@ class Workspace:
     def asset(self, path: str) -> str:
         path = asset_path(path)
         if not self.visible_assets([path]):
-            raise Missing("No such asset. search search_assets finds assets by name.")
+            raise Missing(NO_ASSET)
         return path
 
     def asset_bytes(self, path: str) -> bytes:
@@ -3537,7 +3542,7 @@ class Workspace:
 
         status, content = self.kernel.retrying(urllib.parse.quote(self.asset(path)), None)
         if status != 200:
-            raise Missing("No such asset. search search_assets finds assets by name.")
+            raise Missing(NO_ASSET)
         return content
 
     def stored_database(self, id: str) -> Database | None:
@@ -3966,7 +3971,7 @@ class Draft(Workspace):
             "id": note.id,
         }
         fields = " ".join(to_json(each) for pair in known.items() for each in pair)
-        return self.parse(self.render_sprig(f"{{{{with dict {fields}}}}}{text}{{{{end}}}}", day))
+        return self.parse(self.render_sprig(f"{{{{with $ = dict {fields}}}}}{text}{{{{end}}}}", day))
 
     def add_note(self, parent: Place, title: str, id: str = "", birth: Birth = Birth()) -> Place:
         self.require(parent)
@@ -4235,7 +4240,7 @@ class Writer:
         wait, where createDoc costs three for each note."""
         born = [change.owner for change in self.of("note") if change.after]
         if any(self.draft.births[id].file for id in born):
-            self.kernel.settle()  # or the pending removal of these notes would take them out of the index again
+            self.kernel.await_indexing()  # or the pending removal of these notes would take them out of the index again
         for place in sorted(filter(None, map(self.draft.planned_place, born)), key=depth_of):
             parent = self.homes.get(place.parent.id, place.parent)
             home = self.homes[place.id] = parent.child(place.id, last_title(place))
@@ -4303,8 +4308,6 @@ class Writer:
             self.kernel.write("filetree/renameDocByID", id=change.owner, title=change.after)
         gone = {change.owner for change in self.of("note") if not change.after}
         tops = [self.homes[id] for id in self.draft.spots if id in gone and self.homes[id].parent.id not in gone]
-        if tops:
-            self.kernel.removed += [place.id for place in tops]
         if tops and moves:
             for place in tops:
                 self.kernel.write("filetree/removeDocByID", id=place.id)
@@ -5373,8 +5376,8 @@ class Service:
         try:
             size = argument_size(arguments)
             reply = self.dispatch(self.action(name, caller), arguments, caller)
-        except Postponed:
-            raise
+        except Postponed as question:
+            reply = Reply({"postponed": question.args[0]}, "")
         except Failure as failure:
             untouched = (
                 name in ACTIONS and ACTIONS[name].writes and not isinstance(failure, (WriteFailure, Unconfirmed))
@@ -5390,7 +5393,7 @@ class Service:
             reply = Reply({"error": text}, text, True)
         if reply.failed:
             reply = reply._replace(text=f"{reply.text} [request_id={request_id}]")
-        else:
+        elif reply.text:
             self.mascot.earn()
         record = {"request_id": request_id, "tool_name": name if name in ACTIONS else "unknown", "caller": caller.name}
         self.log(
@@ -5400,7 +5403,7 @@ class Service:
             args_size_bytes=size,
             kernel_status=self.kernel.last.status,
             latency_ms=round((time.perf_counter() - started) * 1000, 1),
-            outcome="error" if reply.failed else "success",
+            outcome="error" if reply.failed else "success" if reply.text else "input_required",
             protocol=caller.protocol,
             error=error or None,  # its kind only: a message may quote the arguments
         )
@@ -5561,12 +5564,10 @@ class Service:
         return self.reply(call, {**data, **commit.results, "undo": commit.undo or None}, continues=False)
 
     def close(self) -> None:
-        """Let a write in flight finish, and leave the index ready for whoever comes next."""
-        with self.write_lock, contextlib.suppress(Failure):
+        """Let a write in flight finish."""
+        with self.write_lock:
             self.settings.retry_attempts = 1
             self.mascot.try_to_save()
-            if self.kernel.removed:
-                self.kernel.settle()
 
 
 def where_raised(fault: Exception) -> str:
@@ -8790,6 +8791,8 @@ def block_get(ws: Call, id: Part) -> Data:
     """A block's text, Markdown and whereabouts."""
     block = ws.block(id)
     parent = ws.root(id).index[block.id][1].id if id.block else ""
+    siblings = (each.id for each in ws.headings_above(id, id.block)[::-1] if ws.root(id).index[each.id][1].id == parent)
+    parent = next(siblings, parent)  # as in the index, where a heading is the parent of its section
     where = {**id.described(), "id": block.id, "type": block.kind, "parent_id": parent, "root_id": id.id}
     content = (
         {"content": plain(block), "markdown": view(block)} if id.block else {"content": last_title(id), "markdown": ""}
@@ -8907,6 +8910,7 @@ def block_doc_info(ws: Call, id: Part) -> Data:
 
 # ---- notebook --------------------------------------------------------------------------------------------------------
 
+USER_GUIDES = "20210808180117-6v0mkxr 20210808180117-czj9bvb 20211226090932-5lcq56f 20240530133126-axarxgx"
 NOTEBOOK_SETTINGS = (
     "sortMode refCreateSaveBox refCreateSavePath docCreateSaveBox docCreateSavePath dailyNoteSavePath "
     "dailyNoteTemplatePath"
@@ -8936,13 +8940,6 @@ def notebooks_now(ws: Workspace) -> dict[str, Data]:
     return Workspace(ws.kernel, ws.shelf).notebooks
 
 
-def wait_for_index(ws: Workspace, box: str) -> None:
-    """(kernel: it indexes a notebook in the background, and a note made meanwhile is indexed twice for good)"""
-    ids = [file["name"][:-3] for file in ws.kernel.list_folder(f"/data/{box}") if file["name"].endswith(".sy")]
-    eventually(lambda: not ids or all(ws.kernel.read("block/checkBlocksExist", ids=ids).values()), 30)
-    pause(0.5)
-
-
 @Action("notebook.create", WRITE, common=True, example={"name": "Projects"})
 def notebook_create(ws: Call, name: str, icon: str = "") -> Data:
     """Create a notebook."""
@@ -8956,7 +8953,7 @@ def notebook_create(ws: Call, name: str, icon: str = "") -> Data:
         if id and icon:
             ws.kernel.write("notebook/setNotebookIcon", notebook=id, icon=icon)
         if id:
-            wait_for_index(ws, id)
+            ws.kernel.await_indexing()  # (kernel: a note made meanwhile is indexed twice for good)
         return Outcome(id=id, name=name) if id and notebooks_now(ws)[id].get("icon", "") == icon else None
 
     ws.effect(f"create the notebook {name}", lambda: ws.kernel.write("notebook/createNotebook", name=name), done)
@@ -8967,21 +8964,12 @@ def notebook_create(ws: Call, name: str, icon: str = "") -> Data:
 def notebook_open(ws: Call, notebook: Notebook, opened: bool) -> Data:
     """Open or close a notebook."""
     ws.require(notebook)
-    if notebook.box in (
-        "20210808180117-6v0mkxr",
-        "20210808180117-czj9bvb",
-        "20211226090932-5lcq56f",
-        "20240530133126-axarxgx",
-    ):
+    if notebook.box in USER_GUIDES.split():
         raise Failure("SiYuan deletes or resets its user guide when that is closed or opened. Do it in the app.")
 
     def done() -> bool:
-        if opened:
-            wait_for_index(ws, notebook.box)
-        elif not ws.notebooks[notebook.box].get("encrypted"):
-            ws.kernel.removed += [
-                file["name"][:-3] for file in ws.kernel.list_folder(f"/data/{notebook.box}") if is_id(file["name"][:-3])
-            ][:20]
+        with contextlib.suppress(Unanswered):  # a large notebook is open before it is indexed
+            ws.kernel.await_indexing()
         return bool(notebooks_now(ws)[notebook.box].get("closed")) != opened
 
     endpoint = "notebook/openNotebook" if opened else "notebook/closeNotebook"
@@ -8996,17 +8984,9 @@ def notebook_remove(ws: Call, notebook: Notebook) -> Data:
     ws.require(notebook)
     ws.require_unpinned(notebook)
     ws.require_open(notebook)
-    tops = [place.id for place, _ in ws.listing(notebook, concealed=True)]
-
-    def run() -> None:
-        ws.kernel.write("notebook/removeNotebook", notebook=notebook.box)
-        ws.kernel.removed += tops[:20]
-
-    ws.effect(
-        f"remove the notebook {notebook.path} ({count_of(len(tops), 'top-level note')})",
-        run,
-        lambda: notebook.box not in notebooks_now(ws),
-    )
+    summary = f"remove the notebook {notebook.path} ({count_of(len(ws.children(notebook)), 'top-level note')})"
+    remove = functools.partial(ws.kernel.write, "notebook/removeNotebook", notebook=notebook.box)
+    ws.effect(summary, remove, lambda: notebook.box not in notebooks_now(ws))
     return {"id": notebook.box}
 
 
@@ -9190,6 +9170,8 @@ def file_read_image(ws: Call, path: Asset) -> Data:
 @Action("file.get_image_ocr_text", example={"path": "assets/chart.png"})
 def file_ocr_text(ws: Call, path: Asset = "") -> Data:
     """The text that SiYuan's OCR found in an image. file read_image shows the image itself."""
+    if path:
+        require_asset_file(ws, path)
     return {"path": path, "text": path and ws.kernel.read("asset/getImageOCRText", path=path)["text"]}
 
 
@@ -9241,10 +9223,15 @@ def file_remove_unused(ws: Call) -> Data:
     return remove_assets(ws, truly_unused(ws))
 
 
+def require_asset_file(ws: Call, path: str) -> None:
+    folder, _, name = path.rpartition("/")
+    if not any(each["name"] == name and not each["isDir"] for each in ws.kernel.list_folder(f"/data/{folder}")):
+        raise Missing(NO_ASSET)
+
+
 def asset_uses(ws: Call, path: str) -> str:
     """The condition for the rows of `assets` that link to an asset, in any spelling. It must exist."""
-    if ws.kernel.get_file(f"/data/{path}") is None:
-        raise Missing("No such asset. search search_assets finds assets by name.")
+    require_asset_file(ws, path)
     links = (row["path"] for row in ws.select("SELECT DISTINCT path FROM main.assets"))
     return f"path IN {sql_list(link for link in links if link_address(link.partition('?')[0]) == path)}"
 
@@ -9347,7 +9334,7 @@ def embedded_blocks(ws: Call, embed: Block) -> list[Block]:
     except Failure as failure:
         ws.warn(f"An embed is shown as its query. {failure}")
         return [Block("c", "sql", embed.text, id=embed.id)]
-    places = filter(None, (ws.locate(str(row[names.index("id")])) for row in rows if "id" in names))
+    places = filter(None, map(ws.locate, unique(str(row[names.index("id")]) for row in rows if "id" in names)))
     extents = (ws.extent(place) for place in places if ws.visible(place) and place.block != embed.id)
     found = [ws.as_list(block) for parent, start, end in extents for block in parent.children[start:end]]
     return [Block("b", children=found, id=embed.id)] if found else []
@@ -9359,8 +9346,11 @@ def database_blocks(ws: Call, block: Block) -> list[Block]:
         return []
     shown = block.attrs.get("custom-sy-av-view", "")
     table = Table(ws, database, shown if any(each["id"] == shown for each in database.views) else database.current_view)
-    readers = [table.reader(column) for column in database.columns]
-    texts = [[column["name"] for column in database.columns], *([read(id) for read in readers] for id in table.ids)]
+    layout = find_view(database, table.view).get("table") or {}
+    hidden = {each["id"] for each in layout.get("columns") or () if each.get("hidden")}
+    columns = [column for column in database.columns if column["id"] not in hidden]
+    readers = [table.reader(column) for column in columns]
+    texts = [[column["name"] for column in columns], *([read(id) for read in readers] for id in table.ids)]
     rows = [
         Block(
             "tr",
@@ -9450,8 +9440,8 @@ def file_save_template(ws: Call, id: Note, name: str, overwrite: bool = False) -
 
 PDF_STYLE = """
 @page { margin: 18mm; @bottom-center { content: counter(page) " / " counter(pages); font-size: 8pt; color: #777 } }
-body { font: 10.5pt/1.5 "Noto Sans", "Noto Sans CJK SC", "PingFang SC", "Microsoft YaHei", sans-serif;
-overflow-wrap: break-word }
+body { font: 10.5pt/1.5 "Noto Sans", Arial, "DejaVu Sans", "Noto Sans CJK SC", "PingFang SC", "Microsoft YaHei",
+sans-serif; overflow-wrap: break-word }
 .protyle-action, .protyle-attr, .protyle-icons, .protyle-action__table, .protyle-action__drag { display: none }
 [spellcheck] { white-space: pre-wrap } [data-node-id] { margin: .35em 0 } .p { min-height: 1em } img { max-width: 100% }
 .img { display: inline-block; max-width: 100%; white-space: normal }
@@ -9472,6 +9462,7 @@ overflow-wrap: break-word }
 [data-sb-layout=col] > [data-node-id] { display: table-cell; padding-right: 1em }
 table { border-collapse: collapse; max-width: 100% }
 th, td { border: 1px solid #ccc; padding: .2em .5em; overflow-wrap: anywhere; min-width: 2em }
+.img img { vertical-align: middle } rt { font-size: .6em; vertical-align: super } td { vertical-align: top }
 th { background: #f3f4f6 } .fn__none { display: none } .hr { border-top: 1px solid #ccc }
 .hljs, pre, div[data-content] { font: 9pt/1.4 "Noto Sans Mono", monospace; background: #f6f7f8; padding: .6em;
 white-space: pre-wrap }
@@ -9544,6 +9535,7 @@ def note_html(ws: Call, place: Place) -> str:
     dom = "".join(block_dom(printable(block), "") for block in expanded(ws, place)).replace(ZERO_WIDTH, "")
     dom = rx(r'<protyle-html data-content="([^"]*)">').sub(lambda tag: unescape(unescape(tag[1])), dom)
     dom = rx(r'<span ([^>]*)data-href="([^"]*)"([^>]*)>([^<]*)</span>').sub(r'<a \1href="\2"\3>\4</a>', dom)
+    dom = dom.replace("<span> </span>", "").replace('<span class="protyle-action__title"><span></span></span>', "")
     return f"<h1>{escape(last_title(place))}</h1>{dom}"
 
 
@@ -9811,7 +9803,7 @@ def front_key(question: Block) -> Hashable:
 
 
 def follow_cards(ws: Call, undone: Iterable[Change]) -> None:
-    """On undo, a card goes with the block that was made for it, unless it has been studied, and returns with its block."""
+    """On undo, an unstudied card goes with the block that was made for it, and a card returns with its block."""
     blocks = [change for change in undone if change.kind == "block"]
     made = {change.key for change in blocks if change.after and change.after.get("card")}
     returning = [
@@ -10412,7 +10404,9 @@ def call_flat(service: Service, name: str, arguments: Data, caller: Caller) -> D
         if param.name in bound or isinstance(param.default, int)
     }
     reply = service.call(flat.action, given if set(bound) != {"plan"} else bound, caller)
-    if reply.failed and not (flat.absent and reply.data.get("missing") and is_id(bound.get("id", ""))):
+    if "postponed" in reply.data or (
+        reply.failed and not (flat.absent and reply.data.get("missing") and is_id(bound.get("id", "")))
+    ):
         return tool_result(reply)
     data = {**(flat.absent or {}), **pick(bound, "id")} if reply.failed else reply.data
     value = pick(data, "dryRun plan diff") if data.get("dryRun") else flat_result(name, data)
@@ -10427,6 +10421,8 @@ def call_flat(service: Service, name: str, arguments: Data, caller: Caller) -> D
 
 
 def tool_result(reply: Reply) -> Data:
+    if "postponed" in reply.data:
+        return dict(reply.data["postponed"])
     return {
         "content": [{"type": "text", "text": reply.text}, *reply.attachments],
         **({"isError": True} if reply.failed else {}),
@@ -10589,16 +10585,13 @@ class Protocol:
             if plan is None:
                 raise RpcError(-32602, "That requestState is unknown, used or expired.")
             caller.approved, caller.ask = plan * accepted(answer), lambda question, plan: False
-        try:
-            if self.settings.flat:
-                return call_flat(self.service, name.removeprefix("siyuan_"), arguments, caller)
-            verb = str(arguments.pop("action", None) or ("run" if name == "batch" else "")).strip()
-            if verb in ("help", ""):
-                text = tool_help(self.service, name, str(arguments.get("topic") or ""))
-                return tool_result(Reply({}, text if verb else f"action is missing.\n{text}", not verb))
-            return tool_result(self.service.call(f"{name}.{verb.removeprefix(name + '.')}", arguments, caller))
-        except Postponed as question:
-            return dict(question.args[0])
+        if self.settings.flat:
+            return call_flat(self.service, name.removeprefix("siyuan_"), arguments, caller)
+        verb = str(arguments.pop("action", None) or ("run" if name == "batch" else "")).strip()
+        if verb in ("help", ""):
+            text = tool_help(self.service, name, str(arguments.get("topic") or ""))
+            return tool_result(Reply({}, text if verb else f"action is missing.\n{text}", not verb))
+        return tool_result(self.service.call(f"{name}.{verb.removeprefix(name + '.')}", arguments, caller))
 
     def read_resource(self, params: Data, caller: Caller) -> Data:
         uri = text_param(params, "uri")
@@ -10924,16 +10917,16 @@ def host_of(address: str) -> str:
 
 
 def read_body(stream: BinaryIO, headers: Mapping[str, str]) -> bytes:
-    """Raises OverflowError past the size limit, and ValueError if the framing is wrong or the client is too slow."""
-    deadline, body = time.monotonic() + 2 * IDLE_SECONDS, bytearray()
+    """Raises OverflowError past the size limit, and ValueError if the framing is wrong."""
+    body = bytearray()
 
     def take(size: int) -> None:
         end = len(body) + size
         if end > MAX_MESSAGE_BYTES:
             raise OverflowError
         while len(body) < end:
-            piece = stream.read1(min(end - len(body), MIB))  # type: ignore[attr-defined]
-            if not piece or time.monotonic() > deadline:
+            piece = stream.read(min(end - len(body), MIB))
+            if not piece:
                 raise ValueError
             body.extend(piece)
 
@@ -10956,13 +10949,34 @@ def read_body(stream: BinaryIO, headers: Mapping[str, str]) -> bytes:
 
 def http_server(app: HttpApp, port: int) -> http.server.ThreadingHTTPServer:
     import http.server
+    import io
     import socket
 
     slots = threading.Semaphore(MAX_CONNECTIONS)
 
+    class Reader(socket.SocketIO):
+        """A client may not keep a connection by sending a byte now and then."""
+
+        deadline = 0.0
+
+        def readinto(self, buffer: Any) -> int | None:
+            if time.monotonic() > self.deadline:
+                raise socket.timeout
+            return super().readinto(buffer)
+
     class Handler(http.server.BaseHTTPRequestHandler):
         protocol_version, timeout, wbufsize, disable_nagle_algorithm = "HTTP/1.1", IDLE_SECONDS, -1, True
         server_version, sys_version = "siyuan-mcp", ""
+
+        def setup(self) -> None:
+            super().setup()
+            self.rfile.close()
+            self.reader = Reader(self.connection, "rb")
+            self.rfile = io.BufferedReader(self.reader)
+
+        def handle_one_request(self) -> None:
+            self.reader.deadline = time.monotonic() + 3 * IDLE_SECONDS
+            super().handle_one_request()
 
         def serve(self) -> None:
             # A header that comes twice is joined, so that a second length, host or key fails and does not win.
@@ -10974,10 +10988,16 @@ def http_server(app: HttpApp, port: int) -> http.server.ThreadingHTTPServer:
             except OverflowError:
                 refusal = rpc_fault(-32600, f"A body may have {MAX_MESSAGE_BYTES // MIB} MiB at most."), 413
             except ValueError:
-                refusal = rpc_fault(-32600, "The body is cut short, too slow or wrongly framed."), 400
+                refusal = rpc_fault(-32600, "The body is cut short or wrongly framed."), 400
             with app.busy:
                 message, status = refusal or app.answer(self.path, headers, body)
                 self.reply(message, status, headers, close=bool(refusal))
+            if refusal:  # closing on unread bytes would reset the connection, and the client would never see why
+                self.reader.deadline = time.monotonic() + 2
+                self.connection.settimeout(2)
+                self.connection.shutdown(socket.SHUT_WR)
+                while self.rfile.read(MIB):
+                    pass
 
         do_GET = do_POST = do_DELETE = do_PUT = do_OPTIONS = serve
 

@@ -56,7 +56,8 @@ class LiveKernel:
         command = [os.environ["SIYUAN_KERNEL"], "serve", f"--workspace={self.workspace}", f"--wd={self.folder / 'app'}"]
         command += [f"--port={self.port}", "--accessAuthCode=test", "--lang=en", *flags]
         environment = {**os.environ, "HOME": str(self.folder), "USERPROFILE": str(self.folder)}
-        self.process = subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+        with open(self.folder / "errors.txt", "wb") as errors:
+            self.process = subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL, stderr=errors)
         deadline = time.monotonic() + 120
         while not self.booted():
             assert self.process.poll() is None and time.monotonic() < deadline, "the kernel did not start"
@@ -96,6 +97,9 @@ class LiveKernel:
 
     def wipe(self):
         """Leave nothing of an earlier test."""
+        if self.process.poll() is not None:
+            warnings.warn(f"The kernel died: {(self.folder / 'errors.txt').read_text()[:3000]}", stacklevel=1)
+            self.start()
         for notebook in self.api("notebook/lsNotebooks")["notebooks"]:
             self.api("notebook/removeNotebook", notebook=notebook["id"])
         for deck in self.api("riff/getRiffDecks"):

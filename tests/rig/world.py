@@ -32,7 +32,7 @@ class Server:
         def noted(name, arguments, caller):
             start = len(self.endpoints)
             reply = call(name, arguments, caller)
-            if not reply.failed and not reply.data.get("dryRun"):
+            if not reply.failed and not {"dryRun", "postponed"} & reply.data.keys():
                 world.tape.note_action(name, self.endpoints[start:])
             return reply
 
@@ -120,14 +120,19 @@ class World:
         return [file for path, is_folder in paths for file in (self.files(path) if is_folder else [path])]
 
     def sql(self, statement):
+        self.await_indexing()
         self.api("sqlite/flushTransaction")
         return self.api("query/sql", stmt=statement) or []
+
+    def await_indexing(self):
+        while b'"indexing"' in self.post("filetree/getHPathByID", b'{"id":"19700101000000-0000001"}')[1]:
+            self.wait(0.1)
 
     def notebook(self, name):
         """The ID of a notebook, which is made if the test has not asked for it before."""
         if name not in self.notebooks:
             self.notebooks[name] = self.api("notebook/createNotebook", name=name)["notebook"]["id"]
-            self.wait(0.4)  # a note made sooner is indexed twice
+            self.await_indexing()  # a note made sooner is indexed twice
         return self.notebooks[name]
 
     def note(self, path, markdown="", **more):
