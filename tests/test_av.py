@@ -617,6 +617,11 @@ def as_read(value):
     return bool(held) if kind == "checkbox" else held and ", ".join(held) if kind == "select" else held
 
 
+def steady(cell):
+    """One template in the guides prints IDs and times that the kernel makes anew at each rendering."""
+    return re.sub(rf'"({ID}|[\d-]{{10}}T[\d:.]+Z)"|At": \d{{13}}', "", cell) if isinstance(cell, str) else cell
+
+
 @pytest.mark.live("reads the user guide")
 @pytest.mark.parametrize("language", ["english", "chinese"])
 def test_every_view_of_every_database_in_the_user_guide_reads_as_the_kernel_renders_it(world, mcp, language):
@@ -629,11 +634,11 @@ def test_every_view_of_every_database_in_the_user_guide_reads_as_the_kernel_rend
         assert raw(world, db) is None
     assert {each["avID"] for each in mcp("av.search", keyword="")["databases"]} == databases != set()
     for db in sorted(databases):
-        before, names = raw(world, db), {key["id"]: name for name, key in keys(world, db).items()}
+        current, names = saved(world, db)["viewID"], {key["id"]: name for name, key in keys(world, db).items()}
         views = [view["id"] for view in saved(world, db)["views"]]
         results = [mcp("av.query", db=db, view=view, pageSize=1_000)["rows"] for view in views]
         everything = {row["$id"]: row for row in mcp("av.query", db=db, pageSize=1_000)["rows"]}
-        assert raw(world, db) == before
+        assert saved(world, db)["viewID"] == current  # not its bytes: rendering upgrades a file of an older format
         for view, rows in zip(views, results):
             shown = rendered(world, db, viewID=view, pageSize=1_000)
             parts = [shown, *(shown.get("groups") or ())]
@@ -645,4 +650,4 @@ def test_every_view_of_every_database_in_the_user_guide_reads_as_the_kernel_rend
                     if value["type"] in ("created", "updated", "lineNumber"):
                         assert row[name]
                     else:
-                        assert row[name] == everything[row["$id"]][name] == as_read(value), (db, name)
+                        assert steady(row[name]) == steady(everything[row["$id"]][name]) == steady(as_read(value)), name

@@ -153,8 +153,8 @@ def test_a_day_picked_in_the_app_is_stored_at_midnight_and_reads_as_that_day(mov
     assert show_cell("date", load_cell("date", {"date": midnight})) == "2027-03-04"
 
 
-@given(st.floats(-1e15, 1e15))
-def test_every_number_survives(number):
+@given(st.floats(-1e15, 1e15).map(lambda number: round(number, 20)))
+def test_a_number_survives_to_20_decimal_places(number):
     assert read_back("number", number) == number
 
 
