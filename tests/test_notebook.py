@@ -44,9 +44,9 @@ def test_a_notebook_closes_and_is_searchable_as_soon_as_it_is_open(world, mcp):
         ("notebook.rename", {"notebook": box, "name": "New"}),
         ("document.create", {"notebook": box, "path": "/B"}),
         ("document.create_daily_note", {"notebook": box}),
-        ("block.get", {"id": note}),
     ]:
         assert "set_open_state" in mcp.fails(action, **arguments)
+    assert "closed notebook" in mcp.fails("block.get", id=note)
     mcp("notebook.set_open_state", notebook="NB", opened=True)
     assert not listed(world)["NB"]["closed"]
     assert [row["id"] for row in mcp("notebook.get_child_docs", notebook=box)["notes"]] == [note]
