@@ -5,13 +5,14 @@ import json
 import os
 import re
 import shlex
+import subprocess
 import sys
 
 import pytest
 
 import siyuan_mcp
-from interop.harness import KEY, TOKEN, StubKernel, envelope, run
-from rig.process import StdioProcess
+from interop.harness import KEY, TOKEN, StubKernel, envelope, run, until
+from rig.process import SCRIPT, StdioProcess, clean_environment
 from rig.world import handle
 
 
@@ -229,3 +230,19 @@ def test_each_command_sees_what_the_last_one_wrote_or_removed(world):
     assert found() == [0, 0]
     cli(f"history undo --id {undo}")
     assert found() == [2, 2]
+
+
+@pytest.mark.live("the real process")
+@pytest.mark.skipif(sys.platform == "win32", reason="needs signals")
+def test_an_interrupted_write_says_that_it_may_have_landed(world, proxy):
+    world.note("/NB/A", "one")
+    proxy.spoil("transactions", "delay")
+    command = [sys.executable, SCRIPT, "fs", "append", "--path", "/NB/A", "--markdown", "two"]
+    environment = clean_environment(world.environment(SIYUAN_URL=proxy.url))
+    with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True) as process:
+        until(lambda: proxy.delayed)
+        process.terminate()
+        errors = process.stderr.read()
+    proxy.heal()
+    assert (process.returncode, world.texts("/NB/A")) == (130, ["one", "two"])
+    assert "may have been written" in errors
