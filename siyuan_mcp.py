@@ -273,6 +273,9 @@ class Kernel:
         """Run lists of operations in order, for the price of one 50 ms kernel wait."""
         self.write("transactions", reqId=0, transactions=[{"doOperations": each} for each in transactions if each])
 
+    def existing(self, ids: Sequence[str]) -> dict[str, bool]:
+        return dict(self.read("block/checkBlocksExist", ids=ids)) if ids else {}
+
     def sql(self, statement: str) -> list[Data]:
         return list(self.read("query/sql", stmt=statement, mode="readonly"))
 
@@ -770,6 +773,17 @@ def map_spans(block: Block, change: Callable[[Span], Span]) -> Block:
     return block if (spans, children) == (block.spans, block.children) else block.but(spans=spans, children=children)
 
 
+def targets(blocks: Iterable[Block]) -> list[str]:
+    """The IDs that blocks refer to."""
+    return unique(span.get("data-id") for block in walk(blocks) for span in block.spans if "block-ref" in span.marks)
+
+
+def reference_as_link(span: Span) -> Span:
+    marks = tuple("a" if mark == "block-ref" else mark for mark in span.marks)
+    attrs = {"data-href": f"siyuan://blocks/{span.get('data-id')}", "data-id": "", "data-subtype": ""}
+    return span._replace(marks=marks).having(attrs) if marks != span.marks else span
+
+
 def section_end(blocks: Sequence[Block], start: int) -> int:
     """Where the section of the heading at `start` ends: at a heading of its level or higher."""
     level = blocks[start].sub
@@ -961,6 +975,8 @@ DELIMITERS = {"strong": "**", "em": "*", "s": "~~", "mark": "=="}
 TAG_MARKS = {"b": "strong", "i": "em", "del": "s"}
 WRAPPING_MARKS = ("a", "strong", "em", "s", "mark", "u", "sup", "sub", "kbd")
 ATOMIC_MARKS = ("img", "block-ref", "file-annotation-ref", "inline-math", "tag", "code")
+EMPHASIS_MARKS = frozenset({"strong", "em", "s", "mark", "sup", "sub"})
+TIGHT_MARKS = EMPHASIS_MARKS | {"tag", "inline-math", "block-ref"}
 # The view shows these. The rest (colours, memos, sizes) stays out of sight and is carried through edits.
 SHOWN_MARKS = frozenset(WRAPPING_MARKS + ATOMIC_MARKS)
 SHOWN_ATTRS = frozenset({"data-href", "data-title", "data-id", "data-subtype", "alt", "src", "title"})
@@ -1190,10 +1206,10 @@ def shown(span: Span) -> Span:
 
 
 def hoist_spaces(spans: Iterable[Span]) -> Iterator[Span]:
-    """Move white space out from the ends of emphasis, where neither Markdown nor the kernel keeps it."""
+    """Move white space out from the ends of the marks where neither Markdown nor the kernel keeps it."""
     for span in spans:
-        core = span.text.strip()
-        if core == span.text or not span.marks or ("code" in span.marks and len(span.marks) == 1 and core):
+        core = span.text.strip(None if TIGHT_MARKS.intersection(span.marks) or span.text.isspace() else "\n")
+        if core == span.text or not span.marks:
             yield span
         else:
             before, _, after = span.text.partition(core) if core else (span.text, "", "")
@@ -2133,11 +2149,11 @@ def media_tag(block: Block) -> str:
 
 
 def spans_dom(spans: Sequence[Span], *, in_cell: bool = False) -> str:
-    if in_cell:  # (kernel: in a cell a line break must be an element, and a bare | gains a backslash)
+    if in_cell:  # (kernel: in a cell a line break must be an element, and a bare | or \ gains a backslash)
         spans = [
-            Span(part, ("backslash",)) if part == "|" else Span(part) if part == "\n" else span._replace(text=part)
+            Span(part) if part == "\n" else Span(part, span.marks or ("backslash",) * (part in "|\\"), span.attrs)
             for span in spans
-            for part in rx(r"(\n)" if span.marks else r"(\n|\|)").split(span.text)
+            for part in rx(r"(\n)" if span.marks else r"([\n|\\])").split(span.text)
             if part
         ]
     parts: list[str] = []
@@ -2158,7 +2174,7 @@ def span_dom(span: Span) -> str:
         attrs.update({"data-subtype": "math", "data-content": shield(shield(text))})
         attrs.update({"contenteditable": "false", "class": "render-node"})
         text = ""
-    elif "code" not in marks and {"strong", "em", "s", "mark", "sup", "sub"}.intersection(marks):
+    elif "code" not in marks and EMPHASIS_MARKS.intersection(marks):
         text = shield(text).replace("<", "&lt;")  # (kernel: it stores these marks unescaped, and shows them as HTML)
     elif marks == ("u",) and not plainly_safe([Span(text)]):
         marks = ("u", "text")  # (kernel: it would parse the text of a plain underline as Markdown)
@@ -2346,12 +2362,13 @@ class Operations:
         self.roots = {old.id: old for old, _ in notes}
         self.scaffolding: dict[str, str] = {}  # stand-in blocks, with their parents
         self.unfold: set[str] = set()
-        self.carried = self.carry() if len(self.moved) > MANY_OPERATIONS else {}
+        self.carried: dict[str, list[Data]] = {}
 
     def transactions(self) -> list[list[Data]]:
         inserts = [op for _, new in self.notes for op in self.inserts(new)] + self.props()
         moves = [self.move(id) for id in self.new if id in self.moved]
         updates = [op for _, new in self.notes for op in self.updates(new)]
+        updates += self.late_references()
         deletes = [[{"action": "delete", "id": id} for id in self.deleted(old)] for old, _ in self.notes]
         stand_ins = [{"action": "delete", "id": id} for id, parent in self.scaffolding.items() if parent in self.new]
         few = [op for ops in deletes if len(ops) < MANY_OPERATIONS for op in ops]
@@ -2366,13 +2383,13 @@ class Operations:
         many = [ops for ops in deletes if len(ops) >= MANY_OPERATIONS]
         return [ops for ops in (*self.carried.values(), main, *many) if ops]
 
-    def carry(self) -> dict[str, list[Data]]:
+    def carry(self, existing: Mapping[str, bool]) -> None:
         """(kernel: each move copies the whole note to the history, so many are done as a delete and an insert)"""
-        deletes: dict[str, list[Data]] = {}
         for id in list(self.moved):
             block, parent, position = self.old[id]
             parts = list(walk([block]))
             fragile = any("custom-avs" in each.attrs or each.kind in COMPLEX for each in parts) or "\xa0" in view(block)
+            fragile = fragile or not all(map(existing.get, targets([block])))
             if (
                 parent.kind == "d"
                 and position
@@ -2380,11 +2397,10 @@ class Operations:
                 and rewritable(block)
                 and same_tree(block, self.new[id][0])
             ):
-                deletes.setdefault(parent.id, []).append({"action": "delete", "id": id})
+                self.carried.setdefault(parent.id, []).append({"action": "delete", "id": id})
                 del self.moved[id]
                 for each in parts:
                     self.old.pop(each.id, None)
-        return deletes
 
     def inserts(self, parent: Block) -> Iterator[Data]:
         before = self.roots.get(parent.id) or (self.old[parent.id][0] if parent.id in self.old else None)
@@ -2461,6 +2477,13 @@ class Operations:
                 yield {"action": "update", "id": block.id, "data": self.dom(touched)}
             elif old is not block:
                 yield from self.updates(block)
+
+    def late_references(self) -> list[Data]:
+        """(kernel: it erases a reference to a block that is not inserted yet, so such blocks are written again)"""
+        inserted = self.new.keys() - self.old.keys()
+        leaves = (entry[0] for id, entry in self.new.items() if id in inserted and entry[0].kind not in CONTAINERS)
+        citing = (block for block in leaves if not inserted.isdisjoint(targets([block]))) if inserted else ()
+        return [{"action": "update", "id": block.id, "data": self.dom(block)} for block in citing]
 
     def dom(self, block: Block) -> str:
         return block_dom(block, self.updated)
@@ -3241,7 +3264,7 @@ class Workspace:
         if stored and not self.notebooks[hint.box].get("encrypted"):
             self.loaded.setdefault(id, stored)
             return hint
-        if not self.kernel.read("block/checkBlocksExist", ids=[id]).get(id) and not self.any_encrypted:
+        if not self.kernel.existing([id]).get(id) and not self.any_encrypted:
             return None
         try:
             reply = self.kernel.read("filetree/getPathByID", id=id)
@@ -3910,12 +3933,50 @@ class Draft(Workspace):
         except Missing as missing:
             if not is_id(target):
                 raise Failure(f"A [[link]] in the text leads nowhere. {missing}") from None
-            self.warn(f"Nothing has the ID {target}, so the ID stands as the reference's text.")
             return span._replace(text=target)
         if not place.box:
             return Span("[[/]]")
         text = span.text if span.text != OBJECT else self.anchor_text(place)
         return span._replace(text=text).having({"data-id": place.block or place.id})
+
+    def mend_references(self) -> None:
+        """(kernel: in any block that it is sent, it erases the references whose targets it cannot find)
+
+        A new one becomes a link, which keeps the ID. One that a block has already is not put at risk.
+        """
+        notes = [id for id in self.roots if self.spots.get(id, True) and not self.births.get(id, Birth()).file]
+        old = {id: entry[0] for note in self.roots for id, entry in self.base(note).index.items()}
+        changed = [
+            (note, block)
+            for note in notes
+            for id, (block, _, _) in self.roots[note].index.items()
+            if old.get(id) is not block
+        ]
+        sent = [
+            (note, block)
+            for note, block in changed
+            if not (says_the_same(old[block.id], block) if block.id in old else block.blocks)
+        ]
+        unplanned = [id for id in targets(block for _, block in sent) if id not in self.births]
+        known = self.kernel.existing(unplanned)
+        lost = {block.id for block in self.lost_blocks()} if unplanned else set()
+        missing = {id for id in unplanned if id in lost or not (known.get(id) or self.locate(id))}
+        for note, block in sent if missing else ():
+            for id in missing.intersection(targets([old[block.id]] if block.id in old else ())).intersection(
+                targets([block])
+            ):
+                raise Failure(
+                    f"Block {block.id} refers to {id}, which is gone or in a closed notebook, and SiYuan "
+                    "would erase that "
+                    "reference with this edit. Open the notebook, or replace the reference too."
+                )
+            linked = map_spans(block, lambda span: reference_as_link(span) if span.get("data-id") in missing else span)
+            self.roots[note] = with_block(self.roots[note], linked) if linked is not block else self.roots[note]
+        if missing:
+            self.warn(
+                f"Nothing has the ID {shorten(', '.join(sorted(missing)), 200)}, so a siyuan:// link "
+                "stands for the reference."
+            )
 
     def anchor_text(self, place: Place) -> str:
         if not place.block:
@@ -4285,7 +4346,10 @@ class Writer:
         ]
         self.old = {id: self.fetch(id) if id in draft.births else draft.base(id) for id in [*new, *sources]}
         pairs = [(self.old[id], new.get(id) or Block("d", id=id)) for id in self.old]
-        transactions = Operations(pairs, timestamp(), set(sources)).transactions() if new else []
+        operations = Operations(pairs, timestamp(), sources)
+        if len(operations.moved) > MANY_OPERATIONS:
+            operations.carry(self.kernel.existing(targets(root for _, root in pairs)))
+        transactions = operations.transactions()
         if transactions:
             self.kernel.transact(*transactions)
         # (kernel: an insert drops some attributes, and a transaction does not show others to open editors)
@@ -4294,8 +4358,31 @@ class Writer:
             fixes += attribute_fixes(self.old[id], root, self.fetch(id) if transactions else self.old[id])
         if fixes:
             self.kernel.write("attr/batchSetBlockAttrs", blockAttrs=fixes)
+        if len(pairs) > 1:
+            self.reindex_citations(new)
+
+    def reindex_citations(self, new: Mapping[str, Block]) -> None:
+        """(kernel: its index goes on placing the target of a reference in the note that the target has left)"""
+        was = {id: note for note, root in self.old.items() for id in root.index}
+        crossed = [id for note, root in new.items() for id in root.index if was.get(id, note) != note]
+        self.reindex(f"FROM refs WHERE def_block_id IN {sql_list(crossed)}" * bool(crossed), "upsertIndexes")
+
+    def index_once(self, ids: Sequence[str]) -> None:
+        """(kernel: renaming a twice-indexed note, as a notebook's own is, corrupts the index and ends the app)"""
+        twice = f"FROM blocks WHERE id IN {sql_list(ids)} GROUP BY id HAVING count(*) > 1"
+        self.reindex(twice * bool(ids), "removeIndexes", "upsertIndexes")
+
+    def reindex(self, rows: str, *endpoints: str) -> None:
+        if rows:
+            self.kernel.settle()
+            found = self.kernel.sql(f"SELECT DISTINCT box, path {rows} LIMIT {MAX_BLOCKS}")
+            for endpoint in endpoints if found else ():
+                self.kernel.write(f"filetree/{endpoint}", paths=[f"/{row['box']}{row['path']}" for row in found])
 
     def relocate_notes(self) -> None:
+        self.index_once(
+            [change.owner for change in self.of("title") + self.of("conf") if change.key in ("", "name", "icon")]
+        )
         moves = [(self.draft.planned_place(change.owner), change) for change in self.of("parent")]
         moves.sort(key=lambda move: (depth_of(move[0] or Place()), move[1].after))
         for parent, group in itertools.groupby(moves, lambda move: move[1].after):
@@ -4503,7 +4590,7 @@ def state_of(draft: Draft, change: Change) -> str:
 def index_strays(draft: Draft, changes: Sequence[Change], places: Iterable[Place]) -> None:
     """A write that was cut short may have left a new note's file, but not told the kernel."""
     born = {change.owner for change in changes if change.kind == "note" and change.after}
-    known = draft.kernel.read("block/checkBlocksExist", ids=sorted(born)) if born else {}
+    known = draft.kernel.existing(sorted(born))
     files = [place.file for place in places if place.id in born and not known.get(place.id)]
     strays = [file.removeprefix("/data") for file in files if not draft.any_encrypted and draft.kernel.get_file(file)]
     if strays:
@@ -5236,6 +5323,7 @@ class Call(Draft):
 
     def planned(self) -> list[Change]:
         """The changes so far, with the checks that concern them as a whole."""
+        self.mend_references()
         if self.undoes:
             return self.changes()
         self.roots = {id: with_folds_mended(self.base(id), root) for id, root in self.roots.items()}
@@ -5591,11 +5679,27 @@ def fingerprint(call: Call, changes: Sequence[Change]) -> str:
 
 
 def tally(changes: Sequence[Change], draft: Draft) -> Data:
-    """How many blocks a write touched. It stands in for a read-back."""
+    """How many blocks a write touched in notes that were there before. It stands in for a read-back."""
     if not changes and not draft.effects:
         return {"unchanged": True}
-    blocks = (change for change in changes if change.kind in ("block", "content") and change.owner not in draft.spots)
-    return dict(Counter("changed" if c.kind == "content" else "added" if c.after else "removed" for c in blocks))
+    fates: dict[str, str] = {}
+    for kind, _, key, before, after in changes:
+        if kind in ("content", "position") or (kind == "block" and (before or after)["content"] != {"kind": "p"}):
+            fate = (
+                "changed"
+                if kind == "content"
+                else "moved"
+                if kind == "position" or key in fates
+                else "added"
+                if after
+                else "removed"
+            )
+            fates[key] = fate
+    new = {id for note in draft.births for id in draft.roots[note].index}
+    return {
+        f"{fate}Blocks": n
+        for fate, n in Counter(fate for id, fate in fates.items() if id not in new or fate == "moved").items()
+    }
 
 
 # ======================================================================================================================
@@ -6914,7 +7018,7 @@ def ids_in_use(ws: Draft) -> list[str]:
     """The IDs that the draft would bring back although they have since gone to another note."""
     here = [ws.base(id).index for id in ws.roots]
     returning = [id for root in ws.roots.values() for id in root.index if not any(id in index for index in here)]
-    known = ws.kernel.read("block/checkBlocksExist", ids=returning) if returning else {}
+    known = ws.kernel.existing(returning)
     return [id for id in returning if known.get(id) and Workspace.locate(ws, id)]
 
 
@@ -8562,7 +8666,7 @@ def block_update(ws: Call, id: Part, data: str, data_type: Literal["markdown", "
         blocks = [Block("i", old.sub, children=blocks)]
     blocks = [item for block in blocks for item in (ws.as_items(block, parent) if old.kind == "i" else [block])]
     first = next(iter(Reconciler([old], ws.mint).run([blocks[0].but(id="")])), old)
-    if first.id != old.id:
+    if first.id != old.id or old.blank:
         first = with_new_ids(blocks[0], ws.mint)
         first = first.but(id=old.id, attrs={**old.attrs, **first.attrs})
     rest = [with_new_ids(block, ws.mint) for block in blocks[1:]]
@@ -9301,14 +9405,7 @@ def file_image_alpha(ws: Call, path: Asset, alpha: float) -> Data:
 def file_export_md(ws: Call, id: Part) -> Data:
     """A note as portable Markdown: embeds and databases written out, references as siyuan:// links."""
 
-    def as_link(span: Span) -> Span:
-        return (
-            Span(span.text, ("a",), (("data-href", f"siyuan://blocks/{span.get('data-id')}"),))
-            if "block-ref" in span.marks
-            else span
-        )
-
-    blocks = (map_spans(block, as_link) for block in expanded(ws, id))
+    blocks = (map_spans(block, reference_as_link) for block in expanded(ws, id))
     flat = (inner for block in blocks for inner in without_columns(block))
     return {"path": id.path, "markdown": body_view(flat)}
 
@@ -9463,7 +9560,7 @@ sans-serif; overflow-wrap: break-word }
 table { border-collapse: collapse; max-width: 100% }
 th, td { border: 1px solid #ccc; padding: .2em .5em; overflow-wrap: anywhere; min-width: 2em }
 .img img { vertical-align: middle } rt { font-size: .6em; vertical-align: super } td { vertical-align: top }
-th { background: #f3f4f6 } .fn__none { display: none } .hr { border-top: 1px solid #ccc }
+th { background: #f3f4f6; overflow-wrap: break-word } .fn__none { display: none } .hr { border-top: 1px solid #ccc }
 .hljs, pre, div[data-content] { font: 9pt/1.4 "Noto Sans Mono", monospace; background: #f6f7f8; padding: .6em;
 white-space: pre-wrap }
 [data-content]::before { content: attr(data-content) } [data-type~=inline-math] { font-style: italic }
@@ -9798,10 +9895,6 @@ def flashcard_remove(ws: Call, block_ids: list[Part], deck_id: str = "") -> Data
     return {"cards": len(ids)}
 
 
-def front_key(question: Block) -> Hashable:
-    return cell_key(plain(question)) or view(question)
-
-
 def follow_cards(ws: Call, undone: Iterable[Change]) -> None:
     """On undo, an unstudied card goes with the block that was made for it, and a card returns with its block."""
     blocks = [change for change in undone if change.kind == "block"]
@@ -9835,7 +9928,7 @@ class Card(Record):
 def flashcard_create(ws: Call, path: Target, cards: list[Card], deck: str = "") -> Data:
     """Write cards into a note and register them. Note and deck are made if need be; known fronts are skipped."""
     place = with_section(ws, ws.materialise(path))
-    fronts = {front_key(block.children[0]): block for block in walk(ws.root(place).children) if block.kind == "s"}
+    fronts = {cell_key(view(block.children[0])): block for block in walk(ws.root(place).children) if block.kind == "s"}
     blocks, ids = [], []
     for number, card in enumerate(cards, 1):
         front, back = ws.parse(card.front), ws.parse(card.back)
@@ -9850,7 +9943,7 @@ def flashcard_create(ws: Call, path: Target, cards: list[Card], deck: str = "") 
                 )
             )
         new = Block("s", "row", children=[question, *back])
-        known = fronts.setdefault(front_key(question), new)
+        known = fronts.setdefault(cell_key(view(question)), new)
         if known is new:
             blocks.append(new)
         elif known.id and "custom-riff-decks" not in known.attrs:  # written before, but never registered

@@ -14,6 +14,7 @@ from rig.kernel import LIVE, LiveKernel, isolate_network
 from rig.proxy import FaultProxy
 from rig.world import World
 
+pytest.register_assert_rewrite("jobs")
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=200)
 hypothesis.settings.register_profile("fuzz", deadline=None, database=None, max_examples=20_000)
 hypothesis.settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "seeded"))
