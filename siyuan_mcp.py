@@ -1683,7 +1683,17 @@ def split_cells(line: str) -> list[str]:
 def cell_from_text(text: str, alignment: str) -> Block:
     style = rx(ATTRIBUTE_LIST).match(text)
     attrs = pick(tag_attrs(style[0]), "style colspan rowspan class") if style else {}
-    return Block("td", alignment, spans=parse_inline(text[style.end() if style else 0 :]), attrs=attrs)
+    return Block("td", alignment, spans=cell_spans(parse_inline(text[style.end() if style else 0 :])), attrs=attrs)
+
+
+def cell_spans(spans: Iterable[Span]) -> list[Span]:
+    """(kernel: in a cell a line break must be an element of its own, and a bare | or \\ gains a backslash)"""
+    return [
+        Span(part) if part == "\n" else Span(part, span.marks or ("backslash",) * (part in "|\\"), span.attrs)
+        for span in spans
+        for part in rx(r"(\n)" if span.marks else r"([\n|\\])").split(span.text)
+        if part
+    ]
 
 
 def parse_markdown(text: str, known: Sequence[Block] = ()) -> list[Block]:
@@ -2149,15 +2159,8 @@ def media_tag(block: Block) -> str:
 
 
 def spans_dom(spans: Sequence[Span], *, in_cell: bool = False) -> str:
-    if in_cell:  # (kernel: in a cell a line break must be an element, and a bare | or \ gains a backslash)
-        spans = [
-            Span(part) if part == "\n" else Span(part, span.marks or ("backslash",) * (part in "|\\"), span.attrs)
-            for span in spans
-            for part in rx(r"(\n)" if span.marks else r"([\n|\\])").split(span.text)
-            if part
-        ]
     parts: list[str] = []
-    for span in hoist_spaces(spans):
+    for span in hoist_spaces(cell_spans(spans) if in_cell else spans):
         if span.marks and parts and parts[-1].endswith("\\"):
             parts.append(ZERO_WIDTH)  # (kernel: it would double a backslash that comes just before an element)
         parts.append(span_dom(span) if span.marks else "<br />" if in_cell and span.text == "\n" else escape(span.text))
@@ -4192,6 +4195,12 @@ class Draft(Workspace):
             return [f"move to {(self.planned_place(owner) or Place()).path}"]
         if kind in ("row", "cell"):
             return [describe_row(self.tables[owner], change)]
+        if (
+            kind == "content"
+            and before["kind"] not in CONTAINERS
+            and view(from_content(before)) == view(from_content(after))
+        ):
+            return [f"restyle block {key}"]
         if kind == "attr" and (self.spots.get(owner, True) or after):
             key = key.removeprefix(f"{owner} ")
         elif kind not in ("conf", "rank"):
@@ -4380,6 +4389,9 @@ class Writer:
                 self.kernel.write(f"filetree/{endpoint}", paths=[f"/{row['box']}{row['path']}" for row in found])
 
     def relocate_notes(self) -> None:
+        if self.of("parent") or any(not change.after for change in self.of("note")):
+            # (kernel: a note still queued for the index makes it create that note's old parents again, as "Untitled")
+            self.kernel.settle()
         self.index_once(
             [change.owner for change in self.of("title") + self.of("conf") if change.key in ("", "name", "icon")]
         )
@@ -4714,7 +4726,11 @@ def revert_blocks(draft: Draft, place: Place, changes: Sequence[Change]) -> None
 
 def with_content(block: Block, content: Mapping[str, Any]) -> Block:
     said = from_content(content)
-    return said.but(id=block.id, attrs={**block.attrs, **said.attrs}, children=block.blocks or said.children)
+    return said.but(
+        id=block.id,
+        attrs={**block.attrs, **said.attrs},
+        children=block.blocks if said.kind in CONTAINERS else said.children,
+    )
 
 
 def revert_rows(draft: Draft, id: str, changes: Sequence[Change]) -> None:
@@ -11283,7 +11299,12 @@ def run_command(service: Service, tool: str, words: Sequence[str]) -> int:
         caller.progress = lambda done, total: (
             print(f"{done}/{total}", end="\r", file=sys.stderr) if total > 20 else None
         )
-    reply = service.call(action.name, arguments, caller)
+    try:
+        reply = service.call(action.name, arguments, caller)
+    except KeyboardInterrupt:
+        if action.writes:
+            print("Interrupted. It may have been written: see history list before you try again.", file=sys.stderr)
+        raise
     output = (
         to_json({**reply.data, **({"attachments": reply.attachments} if reply.attachments else {})})
         if as_json
