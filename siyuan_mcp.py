@@ -227,7 +227,10 @@ class Kernel:
 
     def read(self, endpoint: str, **arguments: Any) -> Any:
         """Call an endpoint that changes nothing, retrying passing faults."""
-        data = self.unwrap(endpoint, self.retrying(endpoint, arguments)[1])
+        return self.data_of(endpoint, self.retrying(endpoint, arguments)[1])
+
+    def data_of(self, endpoint: str, body: bytes) -> Any:
+        data = self.unwrap(endpoint, body)
         if data is None:  # (kernel: a panic in a handler answers code 0 with null)
             raise Refused(f"SiYuan gave no data for {endpoint}; its log may say why.")
         return data
@@ -249,11 +252,9 @@ class Kernel:
     def get_file(self, path: str) -> bytes | None:
         """A workspace file, or None if there is none."""
         status, body = self.retrying("file/getFile", {"path": path})
-        if status == 200:
+        if status == 200 and not body.startswith(b'{"code":0,"msg":"","data":null}'):
             return body
-        if json.loads(body).get("code") != 404:
-            self.unwrap("file/getFile", body)
-        return None
+        return None if body.startswith(b'{"code":404') else bytes(self.data_of("file/getFile", body))
 
     def get_json(self, path: str) -> Any:
         content = self.get_file(path)
@@ -264,10 +265,12 @@ class Kernel:
 
     def put_file(self, path: str, content: bytes) -> None:
         self.upload("file/putFile", {"path": path}, "file", "file", content)
+        if self.get_file(path) != content:
+            raise Failure("SiYuan reported success, but did not store a file.", retryable=True)
 
     def list_folder(self, path: str) -> list[Data]:
         body = self.retrying("file/readDir", {"path": path})[1]
-        return [] if body.startswith(b'{"code":404') else list(self.unwrap("file/readDir", body) or [])
+        return [] if body.startswith(b'{"code":404') else list(self.data_of("file/readDir", body))
 
     def transact(self, *transactions: Sequence[Data]) -> None:
         """Run lists of operations in order, for the price of one 50 ms kernel wait."""
@@ -3133,19 +3136,18 @@ class Workspace:
         return places
 
     def stored_levels(self) -> Levels:
-        stored = self.kernel.get_json(LEVELS_FILE)
+        own = self.kernel.get_file(LEVELS_FILE)
+        inherited = self.kernel.get_file(SISYPHUS_LEVELS_FILE) if own is None else None
         try:
-            if stored is not None and stored["format"] == 1 and all(map(is_id, stored["levels"])):
-                return Levels({id: LEVELS.index(level) for id, level in stored["levels"].items()})
-            if stored is not None:
+            if inherited is not None:  # there, a notebook that is left out is at r, and an unknown level hides
+                given, names = json.loads(inherited), {**dict(zip(LEVELS, range(4))), "readonly": READ, "write": WRITE}
+                return Levels({id: names.get(str(given.get(id, "r")), NONE) for id in self.notebooks})
+            stored: Data = {"format": 1, "levels": {}} if own is None else json.loads(own)
+            if stored["format"] != 1 or not all(map(is_id, stored["levels"])):
                 raise ValueError
-            inherited = self.kernel.get_json(SISYPHUS_LEVELS_FILE)
-            if inherited is None:
-                return Levels({})
-            older = {**dict(zip(LEVELS, range(4))), "readonly": READ, "write": WRITE}
-            return Levels({id: older.get(str(inherited.get(id, "r")), NONE) for id in self.notebooks})
+            return Levels({id: LEVELS.index(level) for id, level in stored["levels"].items()})
         except (KeyError, TypeError, ValueError, AttributeError):
-            path = SISYPHUS_LEVELS_FILE if stored is None else LEVELS_FILE
+            path = SISYPHUS_LEVELS_FILE if own is None else LEVELS_FILE
             raise Failure(f"The levels in {path} cannot be read, so every call is refused. Repair the file.") from None
 
     def visible(self, place: Place) -> bool:
@@ -4148,7 +4150,7 @@ class Draft(Workspace):
         if before and after:
             return [Change(kind, id, "", before[kind], after[kind]) for kind in ("parent", "title")]
         if before and place and not self.notebooks[place.box].get("encrypted"):
-            before["rank"] = self.stored_ranks(place.box).get(id)
+            before["rank"] = self.stored_ranks(place.box).get(id, 0)
             before["file"] = "" if id in self.roots else self.stored(place).content.decode()
         return [Change("note", id, "", before, after)]
 
@@ -4300,7 +4302,7 @@ class Writer:
         self.create_notes()
         self.write_blocks()
         self.relocate_notes()
-        self.write_ranks()
+        self.write_ranks({change.owner: change.after for change in self.of("rank")})
         self.write_confs()
         for id in unique(change.owner for change in self.of("row") + self.of("cell")):
             self.write_rows(self.draft.tables[id])
@@ -4311,6 +4313,7 @@ class Writer:
         born = [change.owner for change in self.of("note") if change.after]
         if any(self.draft.births[id].file for id in born):
             self.kernel.await_indexing()  # or the pending removal of these notes would take them out of the index again
+        self.write_ranks({id: self.draft.births[id].rank for id in born})
         for place in sorted(filter(None, map(self.draft.planned_place, born)), key=depth_of):
             parent = self.homes.get(place.parent.id, place.parent)
             home = self.homes[place.id] = parent.child(place.id, last_title(place))
@@ -4413,22 +4416,20 @@ class Writer:
         elif tops:
             self.kernel.write("filetree/removeDocs", paths=[place.storage_path for place in tops])
 
-    def write_ranks(self) -> None:
-        draft = self.draft
-        wanted: dict[str, dict[str, int | None]] = {}
-        for change in [change for change in self.of("note") if change.after] + self.of("rank"):
-            place = draft.planned_place(change.owner)
-            if place and not draft.notebooks[place.box].get("encrypted"):
-                rank = change.after if change.kind == "rank" else draft.births[place.id].rank
-                wanted.setdefault(place.box, {})[place.id] = rank
-        for box, ranks in wanted.items():
-            order = draft.sort_file(box)
-            at_top = None in ranks.values() and draft.tree_settings.get("createDocAtTop")
+    def write_ranks(self, ranks: Mapping[str, int | None]) -> None:
+        """Notes' places in the manual order. A note with no rank goes first or last, as the app would put it."""
+        by_box: dict[str, list[str]] = {}
+        for place in filter(None, map(self.draft.planned_place, ranks)):
+            if not self.draft.notebooks[place.box].get("encrypted"):
+                by_box.setdefault(place.box, []).append(place.id)
+        for box, ids in by_box.items():
+            order = self.draft.sort_file(box)
+            at_top = None in ranks.values() and self.draft.tree_settings.get("createDocAtTop")
             taken = [0, *order.values(), *filter(None, ranks.values())]
             free = itertools.count(min(taken) - 1, -1) if at_top else itertools.count(max(taken) + 1)
-            order.update((id, next(free) if rank is None else rank) for id, rank in ranks.items())
+            order.update((id, next(free) if ranks[id] is None else ranks[id] or 0) for id in ids)
             self.kernel.put_file(f"/data/{box}/.siyuan/sort.json", to_json(order).encode())
-        if wanted:
+        if by_box:
             self.kernel.write("ui/reloadFiletree")
 
     def write_confs(self) -> None:
@@ -4593,10 +4594,20 @@ def essence(draft: Draft, change: Change, value: Any) -> Any:
 
 
 def state_of(draft: Draft, change: Change) -> str:
-    """Whether a fact is as `after` a change, as `before` it, or something `other`."""
-    now = essence(draft, change, present_value(draft, change))
+    """Whether a fact is as `after` a change, as `before` it, `begun`, or something `other`."""
+    present = present_value(draft, change)
+    now = essence(draft, change, present)
     sides = (side for side in ("after", "before") if now == essence(draft, change, getattr(change, side)))
-    return next(sides, "other")
+    return next(sides, "") or ("begun" if present and not change.before and is_begun(change, present) else "other")
+
+
+def is_begun(change: Change, present: Any) -> bool:
+    """Whether a new row or block holds nothing but a part of what was planned, as it does after a cut-off write."""
+    if change.kind not in ("row", "block"):
+        return False
+    part = "cells" if change.kind == "row" else "attrs"
+    contents = (change.after.get("content"), {"kind": "p"})
+    return present.get("content") in contents and all(change.after[part].get(k) == v for k, v in present[part].items())
 
 
 def index_strays(draft: Draft, changes: Sequence[Change], places: Iterable[Place]) -> None:
@@ -4804,8 +4815,6 @@ class Journal:
         content = to_json(entry).encode()
         name = f"{entry['id']}_{len(content) // 1024}.json"
         self.kernel.put_file(f"{self.FOLDER}/{name}", content)
-        if self.kernel.get_file(f"{self.FOLDER}/{name}") != content:
-            raise Failure("SiYuan did not store the undo journal.", retryable=True)
         if replaces not in ("", name):
             self.remove(replaces)
         self.until_pruning -= max(len(content), MIB // 4)
@@ -5280,7 +5289,8 @@ def describe_type(kind: str) -> str:
 
 
 def describe_param(param: Param) -> str:
-    default = f"; default {param.default}" if param.default is not REQUIRED and param.default else ""
+    value = param.default.path if isinstance(param.default, Place) else param.default
+    default = f"; default {render_value(value)}" if value is not REQUIRED and value else ""
     return f"{param.public}: {describe_type(param.type)}{default}"
 
 
@@ -5640,7 +5650,11 @@ class Service:
                 f"{question}\nNothing was written. If the user agrees, call this action with plan={token} "
             )
         if not ask(question, token):
-            setting = "" if call.needs_person else " If no one was asked, the operator can set SIYUAN_CONFIRM=off."
+            setting = (
+                ""
+                if call.needs_person or call.caller.operator
+                else " If no one was asked, the operator can set SIYUAN_CONFIRM=off."
+            )
             raise Failure(f"The confirmation was declined.{setting}")
 
     def carry_out(
@@ -6351,7 +6365,7 @@ def search_fulltext(
     conditions += [f"({' OR '.join(each.sql() for each in paths)})"] if paths else []
     conditions += [f"NOT {each.sql()}" for each in exclude or ()]
     conditions += [] if has_tags is None else [f"tag {'!=' if has_tags else '='} ''"]
-    terms = query.split()[:32] if method == 0 else [query]
+    terms = search_words(query) if method == 0 else [query]
     for every in (True, False) if len(terms) > 1 else (False,):
         found = fulltext_sql(terms, method, " AND ".join(conditions), every=every)
         result = index_page(ws, f"{found} ORDER BY {SEARCH_ORDERS[order]}, hpath", page, page_size)
@@ -6369,6 +6383,12 @@ def search_fulltext(
     if context != "none" or context_blocks:
         add_context(ws, rows, context == "section", context_blocks)
     return {**result, "blocks": rows}
+
+
+def search_words(query: str) -> list[str]:
+    if len(query.split()) > 32:
+        raise Failure("A query may have 32 words at most. fs search finds a longer passage.")
+    return query.split()
 
 
 def fulltext_sql(terms: Sequence[str], method: int, conditions: str, *, every: bool) -> str:
@@ -7047,6 +7067,8 @@ def saved_copies(ws: Call, place: Place) -> dict[str, str]:
         stamps += reply["histories"] or []
         if page >= reply["pageCount"]:
             break
+    else:
+        ws.warn("Only the newest 256 versions are listed. SiYuan's Data History has the rest.")
     files = [
         item["path"]
         for at in stamps
@@ -8056,7 +8078,7 @@ class Cell(Record):
     value_type: str = ""
     value: Json = None
     text: str | None = None
-    number: Json = None
+    number: float | None = None
     number_format: str = ""
     date: Json = None
     end_date: Json = None
@@ -8498,7 +8520,10 @@ def document_list(
 def document_search(ws: Call, query: str, path: Folder = Place(), page: int = 1, page_size: int = 50) -> Data:
     """Notes whose title holds all of some words."""
     return notes_page(
-        ws, " AND ".join([path.sql(), *(sql_contains("content", word) for word in query.split()[:32])]), page, page_size
+        ws,
+        " AND ".join([path.sql(), *(sql_contains("content", word) for word in search_words(query))]),
+        page,
+        page_size,
     )
 
 
@@ -9443,11 +9468,13 @@ def expanded(ws: Call, place: Place) -> Sequence[Block]:
 
 def embedded_blocks(ws: Call, embed: Block) -> list[Block]:
     try:
-        names, rows = ws.guarded_sql(unescape(embed.text), 64, 0)
+        names, rows = ws.guarded_sql(unescape(embed.text), 65, 0)
     except Failure as failure:
         ws.warn(f"An embed is shown as its query. {failure}")
         return [Block("c", "sql", embed.text, id=embed.id)]
-    places = filter(None, map(ws.locate, unique(str(row[names.index("id")]) for row in rows if "id" in names)))
+    if len(rows) > 64:
+        ws.warn("An embed is cut at 64 results, as in the app.")
+    places = filter(None, map(ws.locate, unique(str(row[names.index("id")]) for row in rows[:64] if "id" in names)))
     extents = (ws.extent(place) for place in places if ws.visible(place) and place.block != embed.id)
     found = [ws.as_list(block) for parent, start, end in extents for block in parent.children[start:end]]
     return [Block("b", children=found, id=embed.id)] if found else []
@@ -11184,6 +11211,7 @@ usage: siyuan-mcp [--env-file FILE] [--transport stdio|http] [--host HOST] [--po
        siyuan-mcp config CLIENT                                                             print a client's settings
 
 tools: {", ".join(TOOLS)}
+--env-file, --host and --port may precede any command.
 Any argument also comes as --NAME-json JSON, or as --NAME-file FILE (- for standard input).
 Exit codes: 0 done, 1 failed, 2 bad usage or settings, 3 not confirmed."""
 CLIENTS = ("claude-code", "claude-desktop", "cursor", "vscode", "codex", "http", "mcp-remote")
@@ -11400,8 +11428,10 @@ def configured(words: list[str]) -> Settings:
         {**quiet, **(env_file(flags["ENV-FILE"]) if "ENV-FILE" in flags else {}), **os.environ, **flags}
     )
     known = [*TOOLS, *ACTIONS, *FLAT_TOOLS, *(f"siyuan_{name}" for name in FLAT_TOOLS)]
-    for name in (name for name in (*settings.disabled, *settings.enabled) if name not in known):
-        raise Failure(f"SIYUAN_DISABLE or SIYUAN_ENABLE: there is no tool or action {name}.{suggestion(name, known)}")
+    for name in (name for name in settings.disabled if name not in known):
+        raise Failure(f"SIYUAN_DISABLE: there is no tool or action {name}.{suggestion(name, known)}")
+    for name in (name for name in settings.enabled if name not in ACTIONS):
+        raise Failure(f"SIYUAN_ENABLE takes actions such as notebook.remove, not {name}.{suggestion(name, ACTIONS)}")
     return settings
 
 
@@ -11420,6 +11450,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             return serve(service)
         if command in TOOLS:
             return run_command(service, command, words[1:])
+        if command in ("doctor", "config") and words[1 + (command == "config") :]:
+            raise Failure("--env-file, --host and --port come before the command.")
         if command == "doctor":
             return doctor(service)
         texts = {"--help": USAGE, "-h": USAGE, "help": USAGE, "--version": __version__}

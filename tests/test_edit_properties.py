@@ -32,16 +32,16 @@ def leaves(world, id):
 
 @many
 @given(blocks(awkward))
-def test_any_text_is_stored_as_it_was_written(world, note):
-    mcp, text = world.server(), text_of(world, note)
+def test_any_text_is_stored_as_it_was_written(world, mcp, note):
+    text = text_of(world, note)
     id = mcp("fs.write", path=next(names), markdown=text)["id"]
     assert mcp("fs.read", path=id)["markdown"] == s.body_view(s.parse_markdown(text))
 
 
 @many
 @given(blocks(words), st.data())
-def test_an_edit_reads_back_as_asked_keeps_ids_and_can_be_undone(world, note, data):
-    mcp, text = world.server(SIYUAN_CONFIRM="off"), text_of(world, note)
+def test_an_edit_reads_back_as_asked_keeps_ids_and_can_be_undone(world, mcp, note, data):
+    text = text_of(world, note)
     id = mcp("fs.write", path=next(names), markdown=text)["id"]
     before, kramdown = leaves(world, id), world.kramdown(id)
     text = data.draw(edited(text))
