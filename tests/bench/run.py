@@ -35,6 +35,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="part", help=f"{', '.join(PARTS)} (default: all)")
     parser.add_argument("--write", action="store_true", help="put the tables into docs/performance.md")
+    parser.add_argument("--full", action="store_true", help="in wide, use every front end on every workspace")
     options = parser.parse_args()
     if not PARTS.keys() >= set(options.parts):
         parser.error(f"the parts are {', '.join(PARTS)}")
@@ -50,7 +51,9 @@ def main():
     for part in options.parts or PARTS:
         load, started = os.getloadavg()[0], time.monotonic()
         with fresh_world() as world:
-            tables = importlib.import_module(PARTS[part]).run(world)
+            tables = importlib.import_module(PARTS[part]).run(
+                world, **({"full": options.full} if part == "wide" else {})
+            )
             text = "\n\n".join([*tables, conditions(world, load, time.monotonic() - started)])
         print(f"## {part}\n\n{text}\n", flush=True)
         if options.write:

@@ -105,14 +105,17 @@ def sweep(world, front, rules, number, failures):
                 continue
             yield SimpleNamespace(name=name, writes=ACTIONS[name].writes, total=watch.times[0], **vars(meter.read()))
             if "undo=" in text and ACTIONS[name].writes and name not in LAST:
-                janitor("history.undo", id=handle(text, "undo"))
+                undone = janitor.reply("history.undo", id=handle(text, "undo"))
+                if undone.failed:
+                    progress(f"the undo of {name} failed: {undone.text}")
+                    failures.append(f"the undo of `{name}`")
             if ACTIONS[name].writes:
                 settle(world)
     world.api("notebook/removeNotebook", notebook=world.notebook(notebook))
     (world.kernel.workspace / "data/storage/siyuan-mcp/levels.json").unlink()
 
 
-def run(world):
+def run(world, full=False):
     fronts = {"stdio": stdio, "HTTP": http, "command line": command_line}
     hiding = {"no": {}, "yes": {"SIYUAN_PERMISSIONS": "Diary=none,Archive/Folder 0=none"}}
     fill_folder(world, "/Diary/Days", 3, 20)
@@ -125,6 +128,8 @@ def run(world):
         for n in range(1, 11) if size == "large" else ():
             fill_folder(world, f"/Archive/Folder {n}", 500, 20)
         for hidden, front in itertools.product(hiding, fronts):
+            if not (full or front == "stdio" or (size, hidden) in (("small", "no"), ("large", "yes"))):
+                continue
             timed = list(sweep(world, fronts[front], hiding[hidden], next(numbers), failures))
             row = [size, hidden, front, len(timed)]
             for writes in (False, True):
