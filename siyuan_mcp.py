@@ -3081,6 +3081,7 @@ class Workspace:
         self.known_notebooks: dict[str, Data] | None = None
         self.known_policy: Policy | None = None
         self.settled = False
+        self.in_encrypted = False  # whether an argument lies in an encrypted notebook
 
     # ---- Notebooks and levels ----
 
@@ -3101,8 +3102,14 @@ class Workspace:
     def notebook_places(self) -> list[Place]:
         return [Place(id, (), (conf["name"],)) for id, conf in self.notebooks.items()]
 
+    def is_closed(self, place: Place) -> bool:
+        return bool(self.notebooks.get(place.box, {"closed": True}).get("closed"))
+
+    def is_encrypted(self, place: Place) -> bool:
+        return bool(self.notebooks.get(place.box, {}).get("encrypted"))
+
     def require_open(self, place: Place) -> None:
-        if self.notebooks[place.box].get("closed"):
+        if self.is_closed(place):
             name = place.titles[0]
             raise Failure(
                 f"The notebook {name!r} is closed. Open it with notebook set_open_state(notebook, opened=true)."
@@ -3127,8 +3134,8 @@ class Workspace:
     def rule_targets(self, path: str, number: int) -> list[Place]:
         first, *rest = segments(path)
         places = self.first_step(first)
-        closed = any(self.notebooks[place.box].get("closed") for place in places) and bool(rest)
-        places = [place for place in places if not (rest and self.notebooks[place.box].get("closed"))]
+        closed = any(self.is_closed(place) for place in places) and bool(rest)
+        places = [place for place in places if not (rest and self.is_closed(place))]
         for title in rest:
             places = [child for place in places for child in self.step(place, title)]
         if not places and not closed:  # the rule may name something hidden, so it goes by its number
@@ -3169,9 +3176,10 @@ class Workspace:
         return place
 
     def fetch(self, place: Place) -> Stored | None:
-        if self.notebooks[place.box].get("encrypted"):
+        if self.is_encrypted(place):
             dom = self.kernel.read("block/getBlockDOM", id=place.id, notebook=place.box)["dom"]
-            attrs = self.kernel.read("attr/getBlockAttrs", id=place.id)
+            attrs = self.kernel.read("block/getDocInfo", id=place.id, notebook=place.box)["ial"] if dom else {}
+            attrs = {name: stored_text(value) for name, value in attrs.items()}
             return Stored(Block("d", children=parse_dom(dom), id=place.id, attrs=attrs), dom.encode()) if dom else None
         content = self.kernel.get_file(place.file)
         return self.shelf.parsed(place.id, content, functools.partial(note_from_file, content)) if content else None
@@ -3224,7 +3232,7 @@ class Workspace:
     def children(self, parent: Place) -> list[tuple[Place, int]]:
         """What a caller may see of a listing. Hidden notes are not counted either."""
         if not parent.box:
-            places = [place for place in self.notebook_places() if not self.notebooks[place.box].get("closed")]
+            places = [place for place in self.notebook_places() if not self.is_closed(place)]
             return [(place, len(self.children(place))) for place in places if self.visible(place)]
         rows = [row for row in self.listing(parent) if self.visible(row[0])]
         return [
@@ -3246,6 +3254,9 @@ class Workspace:
     def family(self, place: Place) -> list[Place]:
         """A note and every note below it, parents first, from the files and not from the index."""
         place = self.places.get(place.id, place)
+        if self.is_encrypted(place):
+            listed = Workspace.listing(self, place, concealed=True)
+            return [place, *(each for child, _ in listed for each in Workspace.family(self, child))]
         ids = [file["name"][:-3] for file in self.kernel.list_folder(place.file[:-3]) if file["name"].endswith(".sy")]
         children = [place.child(id, "") for id in ids if is_id(id)]
         titled = [place.child(child.id, self.stored(child).root.attrs.get("title", "")) for child in children]
@@ -3263,10 +3274,8 @@ class Workspace:
     def whereabouts(self, id: str) -> Place | None:
         """The notebook and IDs of the note that holds an ID. (kernel: asking costs a parse, so a hint goes first)"""
         hint = Place(*self.shelf.last_seen.get(id, ("", ())))
-        stored = (
-            self.fetch(hint) if hint.ids and not self.notebooks.get(hint.box, {"closed": 1}).get("closed") else None
-        )
-        if stored and not self.notebooks[hint.box].get("encrypted"):
+        stored = self.fetch(hint) if hint.ids and not self.is_closed(hint) else None
+        if stored and not self.is_encrypted(hint):
             self.loaded.setdefault(id, stored)
             return hint
         if not self.kernel.existing([id]).get(id) and not self.any_encrypted:
@@ -3339,7 +3348,7 @@ class Workspace:
         place = self.only([each for each in starts if titles or self.visible(each)], titles)
         if place is None or not titles:
             return place
-        if not self.visible(place) and self.notebooks[place.box].get("closed"):
+        if not self.visible(place) and self.is_closed(place):
             return None
         self.require_open(place)
         day = ""
@@ -3389,9 +3398,7 @@ class Workspace:
         if nearest is None:
             first = "".join(segments(address)[:1]).removesuffix(".sy")
             if is_id(first):
-                closed = any(
-                    self.notebooks[each.box].get("closed") for each in self.notebook_places() if self.visible(each)
-                )
+                closed = any(self.is_closed(each) for each in self.notebook_places() if self.visible(each))
                 return Missing(f"Nothing has the ID {first}." + " It may be in a closed notebook." * closed)
             names = ", ".join(place.path for place in self.notebook_places() if self.visible(place)) or "none"
             return Missing(f"No such notebook or note. Notebooks: {shorten(names, 600)}. {ADDRESS_FORMS}")
@@ -3475,6 +3482,10 @@ class Workspace:
     # ---- The index, which holds visible rows only ----
 
     def run_sql(self, query: str, rest: str, *, untrusted: bool = False) -> list[Data]:
+        if self.in_encrypted:
+            raise Failure(
+                "SiYuan keeps encrypted notebooks out of the index that this needs. fs ls and read work there."
+            )
         if not self.settled:
             self.kernel.settle()
             self.settled = True
@@ -4149,7 +4160,7 @@ class Draft(Workspace):
         after = spot and {"parent": spot[0].id, "title": spot[1]}
         if before and after:
             return [Change(kind, id, "", before[kind], after[kind]) for kind in ("parent", "title")]
-        if before and place and not self.notebooks[place.box].get("encrypted"):
+        if before and place and not self.is_encrypted(place):
             before["rank"] = self.stored_ranks(place.box).get(id, 0)
             before["file"] = "" if id in self.roots else self.stored(place).content.decode()
         return [Change("note", id, "", before, after)]
@@ -4318,7 +4329,7 @@ class Writer:
             parent = self.homes.get(place.parent.id, place.parent)
             home = self.homes[place.id] = parent.child(place.id, last_title(place))
             self.draft.shelf.last_seen[home.id] = (home.box, home.ids)
-            if self.draft.notebooks[home.box].get("encrypted"):
+            if self.draft.is_encrypted(home):
                 arguments = {"path": home.storage_path, "title": last_title(home), "md": ""}
                 self.kernel.write("filetree/createDoc", notebook=home.box, **arguments)
             else:
@@ -4420,7 +4431,7 @@ class Writer:
         """Notes' places in the manual order. A note with no rank goes first or last, as the app would put it."""
         by_box: dict[str, list[str]] = {}
         for place in filter(None, map(self.draft.planned_place, ranks)):
-            if not self.draft.notebooks[place.box].get("encrypted"):
+            if not self.draft.is_encrypted(place):
                 by_box.setdefault(place.box, []).append(place.id)
         for box, ids in by_box.items():
             order = self.draft.sort_file(box)
@@ -4846,7 +4857,7 @@ def entry_stages(entry: Data) -> list[list[Change]]:
 def can_journal(draft: Draft, changes: Sequence[Change]) -> bool:
     """Nothing from an encrypted notebook is ever stored in the clear."""
     size = sum(len(change.before.get("file", "")) for change in changes if change.kind == "note" and change.before)
-    encrypted = any(draft.notebooks.get(place.box, {}).get("encrypted") for place in draft.touched)
+    encrypted = any(map(draft.is_encrypted, draft.touched))
     return size <= Journal.MAX_ENTRY_BYTES // 2 and not encrypted
 
 
@@ -5010,6 +5021,7 @@ def resolve_as(kind: str, ws: Workspace, address: str) -> Any:
         raise Failure(f"{place.path} is not a note. fs ls lists the notes in it. {ADDRESS_FORMS}")
     if place.box and kind != "Notebook":
         ws.require_open(place)
+    ws.in_encrypted = ws.in_encrypted or ws.is_encrypted(place)
     return [place] if kind == "Parts" else place
 
 
@@ -5343,6 +5355,8 @@ class Call(Draft):
             each.name: resolved(each.type, given[each.name], self) for each in action.own_params if each.name in given
         }
         data = action.handler(self, **arguments)
+        if self.settled and any(self.is_encrypted(each) and self.visible(each) for each in self.notebook_places()):
+            self.warn("Encrypted notebooks are not in SiYuan's index, and so are left out.")
         if action.risk == "confirm" or (action.risk and self.settings.confirm == "all"):
             self.risks.append(action.name)
         return data
@@ -5350,6 +5364,8 @@ class Call(Draft):
     def planned(self) -> list[Change]:
         """The changes so far, with the checks that concern them as a whole."""
         self.mend_references()
+        if self.tables and any(map(self.is_encrypted, self.touched)):
+            raise Failure("A database cannot be used with an encrypted notebook here: it would be stored in the clear.")
         if self.undoes:
             return self.changes()
         self.roots = {id: with_folds_mended(self.base(id), root) for id, root in self.roots.items()}
@@ -5810,7 +5826,7 @@ def note_tree(ws: Call, top: Place, depth: int, *, with_ids: bool) -> list[Data]
     rows = ws.select(
         f"SELECT DISTINCT box, path, hpath FROM blocks WHERE type='d' AND {top.sql()} AND NOT ({unlisted})"
     )
-    boxes = [each for each in ws.notebook_places() if ws.visible(each) and not ws.notebooks[each.box].get("closed")]
+    boxes = [each for each in ws.notebook_places() if ws.visible(each) and not ws.is_closed(each)]
     places = sorted(
         (ws.row_place(row) for row in rows if row["box"] in ws.notebooks), key=lambda each: each.id, reverse=True
     )
@@ -8491,11 +8507,7 @@ def document_set_cover(ws: Call, id: Note, source: str = "") -> Data:
 
 
 def daily_note(ws: Draft, notebook: Place | None, day: str = "today") -> Place:
-    usable = (
-        each
-        for each in ws.notebook_places()
-        if ws.policy.of(each) >= WRITE and not ws.notebooks[each.box].get("closed")
-    )
+    usable = (each for each in ws.notebook_places() if ws.policy.of(each) >= WRITE and not ws.is_closed(each))
     notebook = notebook or next(usable, None)
     if notebook is None:
         raise Failure("No notebook is open for writing. notebook list shows them.")
@@ -9118,7 +9130,7 @@ def notebook_open(ws: Call, notebook: Notebook, opened: bool) -> Data:
         return bool(notebooks_now(ws)[notebook.box].get("closed")) != opened
 
     endpoint = "notebook/openNotebook" if opened else "notebook/closeNotebook"
-    if bool(ws.notebooks[notebook.box].get("closed")) == opened:
+    if bool(ws.is_closed(notebook)) == opened:
         ws.effect(f"{endpoint[9:-8]} {notebook.path}", lambda: ws.kernel.write(endpoint, notebook=notebook.box), done)
     return {"id": notebook.box, "opened": opened}
 
@@ -9565,6 +9577,8 @@ def file_render_sprig(ws: Call, template: str) -> Data:
 def file_save_template(ws: Call, id: Note, name: str, overwrite: bool = False) -> Data:
     """Save a note as a template."""
     ws.require_somewhere()
+    if ws.is_encrypted(id):
+        raise Failure("A template is stored in the clear, so a note of an encrypted notebook cannot become one.")
     name = clean_title(name).removesuffix(".md")
     if not name.strip(".") or rx(r'[\\/:*?"\'<>|]').search(name):
         raise Failure("Give a plain file name for the template.")
@@ -10019,7 +10033,7 @@ def system_overview(ws: Call) -> Data:
     }
     rows = []
     for notebook in filter(ws.visible, ws.notebook_places()):
-        closed = ws.notebooks[notebook.box].get("closed")
+        closed = ws.is_closed(notebook)
         top = [
             f"{last_title(place)}{f' ({count})' * bool(count)}"
             for place, count in ([] if closed else ws.children(notebook))
