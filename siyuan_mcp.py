@@ -767,7 +767,12 @@ def substitute(block: Block, replacements: Mapping[str, Sequence[Block]]) -> Blo
 
 def with_block(root: Block, block: Block) -> Block:
     """A tree in which the block with this ID has been exchanged."""
-    return block if block.id == root.id else substitute(root, {block.id: [block]})
+    if root.find(block.id) in (None, block):
+        return root
+    while block.id != root.id:
+        _, parent, at = root.index[block.id]
+        block = parent.but(children=(*parent.children[:at], block, *parent.children[at + 1 :]))
+    return block
 
 
 def map_spans(block: Block, change: Callable[[Span], Span]) -> Block:
@@ -980,6 +985,7 @@ WRAPPING_MARKS = ("a", "strong", "em", "s", "mark", "u", "sup", "sub", "kbd")
 ATOMIC_MARKS = ("img", "block-ref", "file-annotation-ref", "inline-math", "tag", "code")
 EMPHASIS_MARKS = frozenset({"strong", "em", "s", "mark", "sup", "sub"})
 TIGHT_MARKS = EMPHASIS_MARKS | {"tag", "inline-math", "block-ref"}
+SIMPLE_MARKS = frozenset({(), *((mark,) for mark in (*DELIMITERS, "code", "kbd", "block-ref"))})
 # The view shows these. The rest (colours, memos, sizes) stays out of sight and is carried through edits.
 SHOWN_MARKS = frozenset(WRAPPING_MARKS + ATOMIC_MARKS)
 SHOWN_ATTRS = frozenset({"data-href", "data-title", "data-id", "data-subtype", "alt", "src", "title"})
@@ -992,7 +998,7 @@ INLINE = rf"""(?xs)(?=[\\`$(\[\]!<\#&{{*_~=^])(?:
   | (?P<code>(?P<ticks>`+)(?!`).+?(?<!`)(?P=ticks)(?!`)) | `+
   | (?P<math>\$\$[^$\n]+\$\$|\$[^\s$](?:[^$\n]*[^\s$])?\$(?![0-9]))
   | (?P<ref>\(\((?P<target>{ID})(?:\ +(?P<quote>['"])(?P<anchor>[^\n]{{0,1000}}?)(?P=quote))?\)\))
-  | \[\[(?P<wiki>/[^\[\]\n]+)\]\]
+  | \[\[(?P<wiki>/[^\[\]\n]+|{ID}(?:\|[^\[\]\n]*)?)\]\]
   | (?P<annotation><<(?P<file>assets/[^"<\n]+?)\ "(?P<label>[^"\n]*)">>)
   | (?P<image>!\[(?P<alt>(?:[^\[\]\\]|\\.)*)\](?P<source>(?-x:{LINK_TARGET})))
   | (?P<open>\[) | (?P<close>\](?-x:{LINK_TARGET})?)
@@ -1101,7 +1107,10 @@ class InlineParser:
 
     def on_run(self, match: re.Match[str]) -> None:
         run, char = match[0], match[0][0]
-        before, after = self.text[match.start() - 1 : match.start()] or " ", self.text[match.end() :][:1] or " "
+        before, after = (
+            self.text[match.start() - 1 : match.start()] or " ",
+            self.text[match.end() : match.end() + 1] or " ",
+        )
         opens, closes = not after.isspace(), not before.isspace()
         if char == "_":
             opens, closes = opens and not before.isalnum(), closes and not after.isalnum()
@@ -1168,6 +1177,9 @@ class InlineParser:
                     del active[style]
             if len(active) > MAX_NESTING:
                 raise Failure(f"The text nests deeper than {MAX_NESTING} levels.")
+            if not active:
+                yield piece
+                continue
             styles = [style for style in active if not style.marks or piece.marks != ("img",)]
             marks = [mark for style in [*styles, piece] for mark in style.marks if not styles or mark != "backslash"]
             attrs = dict(pair for style in [*styles, piece] for pair in style.attrs)
@@ -1221,14 +1233,13 @@ def hoist_spaces(spans: Iterable[Span]) -> Iterator[Span]:
 
 def inline_view(spans: Sequence[Span]) -> str:
     """Markdown that parses back to these spans, with escapes or HTML tags only where nothing simpler would."""
-    visible = merge_spans(hoist_spaces(merge_spans(map(shown, spans)))) if len(spans) > 1 else list(spans)
-    if len(spans) == 1:
-        visible = list(hoist_spaces([shown(spans[0])])) if spans[0].marks else visible
-    text = render_marks(visible, str)
+    if plainly_safe(spans):
+        return render_marks(spans, str)
+    visible = merge_spans(hoist_spaces(merge_spans(map(shown, spans))))
     if plainly_safe(visible):
-        return text
+        return render_marks(visible, str)
     wanted = signature(Block("p", spans=visible))
-    for attempt in (text, render_marks(visible, escape_markdown)):
+    for attempt in (render_marks(visible, as_text) for as_text in (str, escape_markdown)):
         if signature(Block("p", spans=[shown(span) for span in parse_inline(attempt)])) == wanted:
             return attempt
     return "".join(map(span_as_html, visible))
@@ -1236,12 +1247,19 @@ def inline_view(spans: Sequence[Span]) -> str:
 
 def plainly_safe(spans: Sequence[Span]) -> bool:
     """A cheap test that spares most paragraphs a trial parse."""
-    special, previous = rx(r"[\\`*_~=\[\]<$#^&{]|\(\(|\)\)|!$"), Span("")
+    special, previous = rx(r"[\\`*_~=\[\]<$#^&{]|\(\(|\)\)|!$"), None
     for span in spans:
-        simple = span.marks in ((), ("strong",), ("em",), ("code",), ("kbd",), ("block-ref",))
-        if not simple or (span.marks and previous.marks) or special.search(span.text):
+        text, marks, _ = span
+        if bool(marks) is previous or not text or special.search(text) or (marks and text != text.strip()):
             return False
-        previous = span
+        web_link = (
+            marks == ("a",)
+            and len(span.attrs) == 1
+            and rx(r"https?://[\w./:?=&%#+-]*").fullmatch(span.get("data-href"))
+        )
+        if not (web_link or marks in SIMPLE_MARKS):
+            return False
+        previous = bool(marks)
     return True
 
 
@@ -1378,7 +1396,8 @@ def leaf_view(block: Block) -> str:
     if kind == "tr":
         return "| " + " | ".join(map(view, block.children)) + " |"
     if kind == "td":
-        return one_line(block.spans).replace("|", "\\|")
+        spans = [part for span in block.spans for part in (cell_spans([span]) if span.marks else [span])]
+        return one_line(spans).replace("|", "\\|")
     if kind == "av":
         return f'<div data-type="NodeAttributeView" data-av-id="{text}"></div>'
     if kind == "query_embed":
@@ -1766,6 +1785,8 @@ def pair_blocks(old: Sequence[Block], new: Sequence[Block]) -> dict[int, Block]:
     identity when it is indented or moved. The leaves that remain pair by likeness.
     """
     partners: dict[int, Block] = {}
+    if not (old and new):
+        return partners
     # Each block stands with its key. Once paired, that is a number which it shares with its partner alone.
     left, right = ([(block, pairing_key(block)) for block in side] for side in (old, new))
     while True:
@@ -2014,11 +2035,12 @@ def pinned_anchor(span: Span, old: Sequence[Span]) -> Span:
     return span.having({"data-subtype": "s"}) if edited else span
 
 
-def completed(block: Block, mint: Callable[[], str]) -> Block | None:
+def completed(block: Block, mint: Callable[[], str], untouched: set[Block]) -> Block | None:
     """A tree that the editor can hold: no empty list, and a paragraph in every other container."""
     if block.kind not in CONTAINERS:
         return block
-    children = tuple(filter(None, (completed(child, mint) for child in block.children)))
+    inner = (child if child in untouched else completed(child, mint, untouched) for child in block.children)
+    children = tuple(filter(None, inner))
     if not children:
         return None if block.kind == "l" else block.but(children=[Block("p", id=mint())])
     return block if children == block.children else block.but(children=children)
@@ -2872,6 +2894,7 @@ class Place(NamedTuple):
     absent: tuple[str, ...] = ()  # titles of notes that a write would create
     heading: str = ""  # a section that a write would create
     day: str = ""  # set for a daily note, as YYYYMMDD
+    whole_section: bool = False  # the block is a heading that was addressed as Note#Heading
 
     @property
     def id(self) -> str:
@@ -2956,14 +2979,13 @@ class Policy(NamedTuple):
         return " AND ".join(unique(layer.sql(path) for layer in (self.ceiling, self.stored)))
 
 
-class Stored(NamedTuple):
-    """A note as the kernel holds it."""
+class Stored:
+    """A note as the kernel holds it. `sources` has the JSON text of each top-level block."""
 
-    root: Block
-    content: bytes
-    nodes: Sequence[Data] = ()
+    def __init__(self, root: Block, content: bytes, sources: Sequence[str] = ()) -> None:
+        self.root, self.content, self.sources = root, content, sources
 
-    @property
+    @functools.cached_property
     def revision(self) -> str:
         """Of IDs and content. Attributes are left out, so that folding a heading causes no conflict."""
         attributes = re.compile(rb'"Properties": ?\{[^}]*\}| updated="\d+"')
@@ -3052,21 +3074,31 @@ class Shelf:
 
 
 def note_from_file(content: bytes, earlier: Stored | None = None) -> Stored:
+    """A top-level block whose text is as it was earlier is not parsed again."""
+    known = {pair[0][:48]: pair for pair in zip(earlier.sources, earlier.root.children)} if earlier else {}
+    decode, next_node = json.JSONDecoder().raw_decode, rx(r"[\s,]*(?=\{)").match
+    sources, blocks = [], []
     try:
-        data = json.loads(content)
-        nodes = [node for node in data.pop("Children", ()) if node["Type"] in KINDS and "ID" in node]
-        known = (
-            {block.id: (node, block) for node, block in zip(earlier.nodes, earlier.root.children)} if earlier else {}
-        )
-        blocks = [
-            known[n["ID"]][1] if n["ID"] in known and known[n["ID"]][0] == n else block_from_node(n) for n in nodes
-        ]
+        text = content.decode()
+        children = rx(r'"Children"\s*:\s*\[').search(text)
+        start = at = children.end() if children else len(text)
+        while gap := next_node(text, at):
+            at = gap.end()
+            source, block = known.get(text[at : at + 48], ("", None))
+            if not (block and text.startswith(source, at)):
+                node, end = decode(text, at)
+                source, block = text[at:end], block_from_node(node) if node["Type"] in KINDS and "ID" in node else None
+            at += len(source)
+            if block:
+                sources.append(source)
+                blocks.append(block)
+        data = json.loads(text[:start] + text[at:])
         root = Block("d", children=blocks, id=data["ID"], attrs=node_attrs(data))
     except (ValueError, KeyError, RecursionError):
         raise Failure("The note's file is damaged, or nests too deeply to be read.") from None
     if content.count(b'"ID"') > MAX_BLOCKS and len(root.index) > MAX_BLOCKS:
         raise Failure(f"The note has more than {MAX_BLOCKS} blocks. Split it in SiYuan.")
-    return Stored(root, content, nodes)
+    return Stored(root, content, sources)
 
 
 class Workspace:
@@ -3077,9 +3109,11 @@ class Workspace:
         self.places: dict[str, Place] = {}  # where the kernel has each note that was met
         self.loaded: dict[str, Stored] = {}
         self.listings: dict[tuple[str, bool], list[tuple[Place, int]]] = {}
+        self.by_title: dict[str, dict[str, list[Place]]] = {}
         self.known_databases: dict[str, Database | None] = {}
         self.known_notebooks: dict[str, Data] | None = None
         self.known_policy: Policy | None = None
+        self.look_ups = 0
         self.settled = False
         self.in_encrypted = False  # whether an argument lies in an encrypted notebook
 
@@ -3229,6 +3263,15 @@ class Workspace:
             ]
         return self.listings[parent.id, concealed]
 
+    def namesakes(self, parent: Place, title: str) -> list[Place]:
+        """The notes in a place that a title could mean, whatever their level."""
+        if parent.id not in self.by_title:
+            groups: dict[str, list[Place]] = {}
+            for place, _ in Workspace.listing(self, parent, concealed=True):
+                groups.setdefault(loosely(last_title(place)).casefold(), []).append(place)
+            self.by_title[parent.id] = groups
+        return self.by_title[parent.id].get(loosely(title).casefold(), [])
+
     def children(self, parent: Place) -> list[tuple[Place, int]]:
         """What a caller may see of a listing. Hidden notes are not counted either."""
         if not parent.box:
@@ -3264,6 +3307,9 @@ class Workspace:
 
     def at_path(self, notebook: Place, titles: Sequence[str]) -> list[Place]:
         """The notes at exactly this path: one look-up, however deep the path and however full its folders."""
+        self.look_ups += 1
+        if self.look_ups > 32:  # (kernel: each scans the notebook's blocks, so for many paths listings cost less)
+            return []
         ids = self.kernel.read("filetree/getIDsByHPath", notebook=notebook.box, path="/" + "/".join(titles))
         found = [Place(notebook.box, (id,)) if len(titles) == 1 else self.whereabouts(id) for id in ids]
         path = (*notebook.titles, *titles)
@@ -3327,7 +3373,7 @@ class Workspace:
                 if place and not place.absent and (not heading or place.ids):
                     found = self.section(place, heading, create) if heading else place
                     if found:
-                        return found
+                        return found._replace(whole_section=bool(heading))
         path, heading = next(
             (each for each in readings[::-1] if rx(r"\S#+\S").match(each[0][-1:] + each[1])), readings[0]
         )
@@ -3391,7 +3437,7 @@ class Workspace:
         notebook = Place(parent.box, (), parent.titles[:1])
         exact = [each for each in self.at_path(notebook, [*parent.titles[1:], title]) if parent.holds(each)]
         exact = [each for each in exact if not loose or self.visible(each)]
-        return exact or named(title, [child for child, _ in self.listing(parent, concealed=True)], last_title)
+        return exact or named(title, self.namesakes(parent, title), last_title)
 
     def missing(self, nearest: Place | None, address: str) -> Missing:
         """Names the nearest visible notes, and never repeats a name that may be hidden."""
@@ -3406,7 +3452,10 @@ class Workspace:
             return Missing(f"There is no daily note {nearest.path} yet. fs append creates it.")
         parent = nearest.note
         titles = [last_title(child) for child, _ in self.listing(parent) if self.visible(child)]
-        return Missing(f"No such note in {parent.path}.{suggestion(nearest.absent[0], titles)} fs ls lists them.")
+        return Missing(
+            f"No such note in {parent.path}.{suggestion(nearest.absent[0], titles)} fs ls lists them. "
+            "fs search looks deeper."
+        )
 
     def section(self, note: Place, heading: str, create: bool) -> Place | None:
         """The section that `#Heading` or `#Top/Sub` names."""
@@ -3661,6 +3710,7 @@ def asset_path(path: str) -> str:
 # A handler changes a Draft, which is the workspace as it will be. The difference is a list of Changes. That one list
 # is previewed, journalled, checked after the write, and played backwards for undo.
 
+KERNEL_BLOCKS_A_SECOND = 100_000
 MAX_NOTE_DEPTH = 7
 MAX_TITLE = 512
 
@@ -3712,6 +3762,7 @@ class Draft(Workspace):
     def clear(self) -> None:
         self.roots: dict[str, Block] = {}
         self.spots: dict[str, tuple[Place, str] | None] = {}  # a note's parent and title; None once it is removed
+        self.claims: dict[tuple[str, str], set[str]] = {}  # by parent and title, the notes ever planned to stand there
         self.births: dict[str, Birth] = {}
         self.ranks: dict[str, int] = {}
         self.confs: dict[tuple[str, str], Any] = {}
@@ -3783,6 +3834,19 @@ class Draft(Workspace):
         staying = [(self.current(place), count) for place, count in rows if place.id not in self.spots]
         arriving = [(self.planned_place(id), 0) for id, spot in self.spots.items() if spot and spot[0].id == parent.id]
         return [(place, count) for place, count in staying + arriving if place]
+
+    def namesakes(self, parent: Place, title: str) -> list[Place]:
+        unborn = parent.id in self.births or parent.id in self.new_notebooks
+        ids = [] if unborn else [place.id for place in super().namesakes(parent, title)]
+        ids += sorted(self.claims.get((parent.id, loosely(title).casefold()), ()))
+        places = filter(
+            None, map(self.planned_place, unique(id for id in ids if id in self.spots or id in self.places))
+        )
+        return [place for place in places if place.parent.id == parent.id]
+
+    def set_spot(self, id: str, parent: Place, title: str) -> None:
+        self.spots[id] = (parent.note, title)
+        self.claims.setdefault((parent.id, loosely(title).casefold()), set()).add(id)
 
     def at_path(self, notebook: Place, titles: Sequence[str]) -> list[Place]:
         return [] if self.spots or self.new_notebooks else super().at_path(notebook, titles)
@@ -3897,7 +3961,7 @@ class Draft(Workspace):
         if len(root.index) > MAX_BLOCKS:
             raise Failure(f"A note may have {MAX_BLOCKS} blocks at most. Split the text into several notes.")
         if root is not self.root(place):
-            self.roots[place.id] = completed(root, self.mint) or root
+            self.roots[place.id] = completed(root, self.mint, set(self.root(place).children)) or root
 
     def set_block(self, place: Place, block: Block) -> None:
         self.set_root(place, with_block(self.root(place), block))
@@ -3941,6 +4005,9 @@ class Draft(Workspace):
         return [block if block.id else map_spans(block, self.anchored) for block in blocks] if linked else blocks
 
     def anchored(self, span: Span) -> Span:
+        bare = None if span.marks else rx(r"\[\[[^\[\]\n]{1,100}\]\]").search(span.text)
+        if bare:
+            self.warn(f"{bare[0]} stays text. A link needs a path or an ID: [[/Notebook/Note]].")
         target = span.get("data-id") if "block-ref" in span.marks else ""
         if not target or (is_id(target) and span.text != OBJECT):
             return span
@@ -3948,7 +4015,10 @@ class Draft(Workspace):
             place = self.resolve(target)
         except Missing as missing:
             if not is_id(target):
-                raise Failure(f"A [[link]] in the text leads nowhere. {missing}") from None
+                raise Failure(
+                    f"The link [[{shorten(target, 200)}]] leads nowhere. {missing} document create_many "
+                    "makes notes that link to each other."
+                ) from None
             return span._replace(text=target)
         if not place.box:
             return Span("[[/]]")
@@ -4054,7 +4124,7 @@ class Draft(Workspace):
         self.require(parent)
         self.check_spot(parent, title, "", 1, twins=bool(id))
         id = id or self.mint()
-        self.spots[id] = (parent.note, title)
+        self.set_spot(id, parent, title)
         if id not in self.places:
             self.births[id] = birth
             blank = Block("d", children=[Block("p", id=self.mint())], id=id)
@@ -4068,10 +4138,8 @@ class Draft(Workspace):
         self.require_open(parent)
         if not title or len(title) > MAX_TITLE or "/" in title:
             raise Failure(f"A title has 1 to {MAX_TITLE} characters and no '/', which SiYuan would drop.")
-        siblings = () if twins else self.listing(parent, concealed=True)
-        twin = next(
-            (each for each, _ in siblings if each.id != id and loosely(last_title(each)) == loosely(title)), None
-        )
+        siblings = () if twins else self.namesakes(parent, title)
+        twin = next((each for each in siblings if each.id != id and loosely(last_title(each)) == loosely(title)), None)
         if twin:
             taken = (
                 f"{twin.path} exists already (id={twin.id} )"
@@ -4093,7 +4161,7 @@ class Draft(Workspace):
             self.require(parent)
             self.require(place, min(self.policy.of(parent.child(place.id, title)), DELETE))  # no way up by moving
         self.check_spot(parent, title, place.id, 1, twins=twins)
-        self.spots[place.id] = (parent.note, title)
+        self.set_spot(place.id, parent, title)
         return parent.child(place.id, title)
 
     def remove_note(self, place: Place) -> list[Place]:
@@ -4404,6 +4472,7 @@ class Writer:
 
     def relocate_notes(self) -> None:
         if self.of("parent") or any(not change.after for change in self.of("note")):
+            pause(0.15)  # (kernel: 128 ms after a save it looks at the note's ancestors, and re-creates any that left)
             # (kernel: a note still queued for the index makes it create that note's old parents again, as "Untitled")
             self.kernel.settle()
         self.index_once(
@@ -4530,6 +4599,8 @@ class Writer:
                 ]
         if values:
             self.kernel.write("av/batchSetAttributeViewBlockAttrs", avID=database.id, values=values)
+        if any(key == database.primary and BOUND in database.rows.get(row, ()) for row, key, _, _ in cells):
+            pause(0.05)  # (kernel: it saves a bound row's title again in the background, over whatever came since)
 
 
 def attribute_fixes(old: Block, planned: Block, found: Block) -> list[Data]:
@@ -5010,6 +5081,10 @@ def resolve_as(kind: str, ws: Workspace, address: str) -> Any:
         return ws.asset(address)
     if kind == "Parts" and address.rstrip().endswith("/*"):
         return [place for place, _ in ws.children(resolve_as("Folder", ws, address.rstrip()[:-1]))]
+    if kind == "Parts" and rx(r"/@[\w-]+\s*$").search(address):
+        day = ws.resolve(address, create=True)
+        if day.day and day.absent:
+            return [day]  # so that one skipped day does not fail the reading of a week
     place = ws.resolve(address, create=kind in ("Target", "NewNote"), sections=kind != "NewNote")
     if place.block and kind in ("Folder", "Notebook", "Note", "NewNote"):
         raise Failure(f"That is a block inside {place.path} (id={place.id} ), not a note. The block tool takes blocks.")
@@ -5242,7 +5317,7 @@ class Action:
                     bound[target] = parts[0] if len(parts) == 1 else "/" + "/".join(part.strip("/") for part in parts)
             return bind(self.params, bound) if self.via else bound
         except Failure as failure:
-            raise Failure(f"{failure} Usage: {self.tool} {self.signature}") from None
+            raise Failure(f"{failure} {self.summary} Usage: {self.tool} {self.signature}") from None
 
     def sample(self) -> Data:
         """Arguments for an example call."""
@@ -5370,6 +5445,13 @@ class Call(Draft):
             return self.changes()
         self.roots = {id: with_folds_mended(self.base(id), root) for id, root in self.roots.items()}
         changes = self.changes()
+        edits = Counter(change.owner for change in changes if change.kind in ("content", "attr"))
+        work = sum(count * len(self.roots[id].index) for id, count in edits.items())
+        if work > self.settings.timeout * KERNEL_BLOCKS_A_SECOND:  # (kernel: each edit costs a pass over its note)
+            raise Failure(
+                f"SiYuan would need about {work // KERNEL_BLOCKS_A_SECOND} s for so many edits in so long a note, "
+                "which is past SIYUAN_TIMEOUT. Edit a section at a time, or split the note."
+            )
         if self.policy.hides:
             self.check_reach(changes)
         removing = [change for change in changes if change.kind == "block" and change.before and not change.after]
@@ -5869,6 +5951,11 @@ def fs_read(
     if path is None and paths is None:
         raise Failure("Give path, or paths for several notes.")
     places = unique(place for group in [path or [], *(paths or [])] for place in group)
+    skipped, places = [each for each in places if each.absent], [each for each in places if not each.absent]
+    if skipped and not places:
+        raise ws.missing(skipped[0], skipped[0].path)
+    if skipped:
+        ws.warn(f"These daily notes do not exist: {shorten(', '.join(each.path for each in skipped), 600)}.")
     if block_start and len(places) > 1:
         raise Failure("blockStart continues one note. Give its path alone.")
     room = token_budget * 3 if token_budget else MAX_WINDOW_BYTES if block_limit else RESULT_BUDGET - 1_500
@@ -6033,7 +6120,7 @@ def rewrite_text(ws: Draft, place: Place, extent: tuple[Block, int, int], text: 
 
 @Action("fs.append", WRITE, "exact", common=True, example={"path": "/Work/@today", "markdown": "- [ ] Call Ana"})
 def fs_append(ws: Call, path: Target, markdown: str, revision: str = "") -> Data:
-    """Add to the end of a note, section or daily note. List items join a list that ends it."""
+    """Add to the end of a note, section or daily note. Items and rows join a list or table that ends it."""
     if path.heading or (path.absent and not path.day):
         ws.resolve(path.path + path.heading)  # fails, and names the nearest
         raise Missing("There is no such section. fs write creates one.")
@@ -6054,6 +6141,11 @@ def add_blocks(
     while end > start and parent.children[end - 1].blank and parent.kind != "i":
         end -= 1
     last = parent.children[end - 1] if end > start else Block("p")
+    rows = view(blocks[0]) if join and last.kind == "t" and blocks and blocks[0].kind == "p" else ""
+    if rows and all(line.startswith("|") and line.endswith("|") for line in rows.split("\n")):
+        table = Reconciler([last], ws.mint).run(ws.parse(f"{view(last)}\n{rows}"))
+        ws.splice(place, parent, end - 1, end, table)
+        return table + (add_blocks(ws, place, blocks[1:]) if blocks[1:] else [])
     if join and blocks and (last.kind, last.sub) == ("l", blocks[0].sub) and blocks[0].kind == "l":
         joined = insert_blocks(ws, place, last, len(last.children), blocks[:1])
         return joined + (add_blocks(ws, place, blocks[1:]) if blocks[1:] else [])
@@ -6358,6 +6450,7 @@ def search_fulltext(
     """Search blocks. Hits come by note, with their heading path; a hit's link is siyuan://blocks/ID.
 
     Notes that hold all the words are preferred. context adds each hit's Markdown, or its section's.
+    When no block holds the words, the names and rows of databases are searched.
     method: 0 words, 1 FTS5 syntax, 2 SQL, 3 regular expression.
     orderBy: 0 type, 1 or 2 created, 3 or 4 updated, 6 or 7 relevance; the second of each pair descends.
     """
@@ -6387,6 +6480,9 @@ def search_fulltext(
         result = index_page(ws, f"{found} ORDER BY {SEARCH_ORDERS[order]}, hpath", page, page_size)
         if result["total"]:
             break
+    if not (result["total"] or method or kinds or parent_id or has_tags):
+        scopes = [[path or Place()], paths or [Place()]]
+        result["databases"] = database_hits(ws, terms, scopes, exclude or []) or None
     if result["total"] and len(terms) > 1 and not every:
         ws.warn("No note holds all the words; these hold some.")
     rows = [row for rows in by_note(result["blocks"]).values() for row in rows]
@@ -6405,6 +6501,27 @@ def search_words(query: str) -> list[str]:
     if len(query.split()) > 32:
         raise Failure("A query may have 32 words at most. fs search finds a longer passage.")
     return query.split()
+
+
+def database_hits(
+    ws: Call, terms: Sequence[str], scopes: Sequence[Sequence[Place]], exclude: Sequence[Place]
+) -> list[Data]:
+    """The databases whose name, or one of whose rows, holds every word. The index lags behind their cells."""
+
+    def holds_all(text: str) -> bool:
+        return all(term.casefold() in text.casefold() for term in terms)
+
+    hits = []
+    for database, place in ws.databases():
+        if all(any(each.holds(place) for each in scope) for scope in scopes) and not any(
+            each.holds(place) for each in exclude
+        ):
+            table = Table(ws, database)
+            readers = [table.reader(column) for column in database.columns if column["type"] in CODECS]
+            rows = [id for id in table.ids if holds_all(" ".join(cell_text(read(id) or "") for read in readers))]
+            if rows or holds_all(database.name):
+                hits.append({"name": database.name, "avID": database.id, "note": place.path, "matchingRows": len(rows)})
+    return hits
 
 
 def fulltext_sql(terms: Sequence[str], method: int, conditions: str, *, every: bool) -> str:
@@ -7058,7 +7175,8 @@ def history_undo(ws: Call, id: str) -> Data:
     conflicts = conflicts or later_losses(ws.changes(), everything) or ids_in_use(ws)
     if conflicts:
         raise Failure(
-            f"Undo would erase later edits to: {shorten(', '.join(conflicts), 600)}. history diff shows the write."
+            f"Undo would erase later edits to: {shorten(', '.join(conflicts), 600)}. Undo later writes "
+            "first (history list); history diff shows this one."
         )
     if not ws.changes():
         raise Failure("There is nothing to undo: the notes are as they were before that write.")
@@ -7265,6 +7383,8 @@ class Table:
             return id
         place = self.ws.resolve(id) if id.startswith("/") else None
         row = self.by_block.get((place.block or place.id) if place else id)
+        if row is None and len(self.by_title.get(cell_key(id), ())) == 1:
+            return self.by_title[cell_key(id)][0]
         if row is None:
             raise Failure(
                 f"{shorten(id, 60)} is not a row of this database, nor a block bound to one. av query gives row IDs."
@@ -7302,11 +7422,14 @@ class Table:
         if kind in ("select", "mSelect"):  # "todo" is the option Todo, not a new one
             options = [option["name"] for option in column.get("options") or ()]
             known = ((named(name, options, str) or [name])[0] for name in cell)
-            cell = unique(
-                name if name in options else self.spellings.setdefault((column["id"], name.casefold()), name)
-                for name in known
-            )
+            cell = unique(name if name in options else self.new_option(column, name) for name in known)
         return filled(cell)
+
+    def new_option(self, column: Data, name: str) -> str:
+        """The first spelling in a call holds. It may be a typing error, so the first few are reported."""
+        if column.get("options") and len(self.spellings) < 5:
+            self.ws.warn(f"{name!r} is a new option of {column['name']}. Undo leaves it; av configure removes it.")
+        return self.spellings.setdefault((column["id"], name.casefold()), name)
 
     def related_row(self, column: Data, name: str) -> str:
         target = self.target(column)
@@ -7489,9 +7612,9 @@ def av_query(
     page: int = 1,
     page_size: int = 50,
 ) -> Data:
-    """Read rows as a table. All of where must hold. With view, that view's filters and order apply.
+    """Read rows as a table. where lists {column, op, value}, which must all hold. sort is like ["-Year", "Title"].
 
-    op is one of = != < <= > >= contains empty not_empty. sort takes column names; a leading - descends.
+    op is one of = != < <= > >= contains empty not_empty. With view, that view's filters and order apply.
     """
     table = Table(ws, db, view)
     ids = table.matching(where or ())
@@ -8047,15 +8170,20 @@ def av_add_rows(
     return {"avID": av_id.id, "rows": [{"blockID": block, "rowID": row} for block, row in rows.items()]}
 
 
-@Action("av.remove_rows", DELETE, "exact")
+@Action("av.remove_rows", DELETE, "exact", via={"av_id": "db", "src_ids": "row_ids"})
 def av_remove_rows(ws: Call, av_id: Database, src_ids: list[str]) -> Data:
-    """Remove rows, by their IDs or those of their bound blocks. The blocks stay."""
+    """Remove rows, by ID, bound block or title. The blocks stay."""
     ids = set(map(Table(ws, av_id).row_id, src_ids))
     ws.set_rows(av_id, {id: row for id, row in av_id.rows.items() if id not in ids})
     return {"avID": av_id.id, "removedRows": len(ids)}
 
 
-@Action("av.add_column", WRITE, example={"keyName": "Notes", "keyType": "text"})
+@Action(
+    "av.add_column",
+    WRITE,
+    via={"av_id": "db", "key_name": "name", "key_type": "type"},
+    example={"keyName": "Notes", "keyType": "text"},
+)
 def av_add_column(
     ws: Call,
     av_id: Database,
@@ -8073,7 +8201,9 @@ def av_add_column(
     return {"avID": av_id.id, "keyID": key["id"]}
 
 
-@Action("av.remove_column", DELETE, risk="confirm", via={"key_id": "column_id"}, example={"keyID": "Year"})
+@Action(
+    "av.remove_column", DELETE, risk="confirm", via={"av_id": "db", "key_id": "column_id"}, example={"keyID": "Year"}
+)
 def av_remove_column(ws: Call, av_id: Database, key_id: str, remove_relation_dest: bool = False) -> Data:
     """Remove a column, by its name or ID, with all its cells."""
     key = av_id.column(key_id)
@@ -8781,9 +8911,13 @@ def block_delete(ws: Call, id: Part) -> Data:
 
 @Action("block.move", WRITE, "exact", risk="ask", example={"parentID": "/Work/Log"})
 def block_move(ws: Call, id: Part, previous_id: Part | None = None, parent_id: Part | None = None) -> Data:
-    """Move a block after previousID, or to the start of parentID. Only a folded heading takes its section along."""
+    """Move a block after previousID, or to the start of parentID. Note#Heading moves a whole section.
+
+    A heading given by ID goes alone, unless it is folded.
+    """
     block, parent, at = inner_block(ws, id, "siyuan_move_doc" if ws.caller.flat else "fs mv or document move")
-    end = section_end(parent.children, at) if block.kind == "h" and block.attrs.get("fold") == "1" else at + 1
+    with_section = block.kind == "h" and (id.whole_section or block.attrs.get("fold") == "1")
+    end = section_end(parent.children, at) if with_section else at + 1
     moving, target = parent.children[at:end], previous_id or parent_id
     if (
         target is None
@@ -9729,7 +9863,8 @@ def tag_list(ws: Call, sort: int = 0) -> Data:
     order = {1: "tag DESC", 5: "tag DESC", 7: "count, tag", 8: "count DESC, tag"}.get(sort, "tag")
     rows = ws.select(
         "SELECT content AS tag, count(DISTINCT block_id) AS count FROM spans WHERE type LIKE '%tag%' "
-        f"GROUP BY 1 ORDER BY {order}"
+        # (kernel: a note's own tags are indexed with no notebook, and so outlive the removal or closing of theirs)
+        f"AND (box != '' OR block_id IN (SELECT id FROM blocks WHERE type='d')) GROUP BY 1 ORDER BY {order}"
     )
     return {"count": len(rows), "tags": rows}
 
@@ -9830,7 +9965,7 @@ def skipped_cards(ws: Workspace) -> dict[str, float]:
     return {card: at for card, at in saved.get("skipped", {}).items() if at > clock() - ROUND_SECONDS}
 
 
-@Action("flashcard.list_cards", common=True)
+@Action("flashcard.list_cards", common=True, via={"deck_id": "deck"})
 def flashcard_list(
     ws: Call,
     scope: Literal["all", "deck", "notebook", "tree"] = "all",
@@ -10472,10 +10607,10 @@ def hints(actions: Sequence[Action]) -> Data:
 def grouped_tool(name: str, actions: Sequence[Action]) -> Data:
     common = [action for action in actions if action.common]
     properties = {"action": {"type": "string", "enum": [*(action.verb for action in actions), "help"]}}
-    for action in actions:
-        for param in (*action.params, *action.options):
-            known = next((each for each in properties if name_key(each) == name_key(param.name)), param.public)
-            properties.setdefault(known, schema_of(param.type, brief=True))
+    params: dict[str, Param] = {}
+    for param in (param for action in actions for param in (*action.params, *action.options)):
+        params.setdefault(name_key(param.name), param)
+    properties.update((param.public, schema_of(param.type, brief=True)) for param in params.values())
     properties.update(topic=schema_of("str"), cursor=schema_of("int"))
     description = "\n".join([TOOLS[name], *(brief_signature(action) for action in common)])
     schema = {"type": "object", "properties": properties, "required": ["action"]}
@@ -11450,8 +11585,10 @@ def configured(words: list[str]) -> Settings:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    import gc
     import signal
 
+    gc.set_threshold(100_000)  # by default, parsing a long note sets off the collector hundreds of times
     words = list(sys.argv[1:] if arguments is None else arguments)
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(encoding="utf-8", errors="backslashreplace")  # type: ignore[union-attr]

@@ -651,3 +651,17 @@ def test_every_view_of_every_database_in_the_user_guide_reads_as_the_kernel_rend
                         assert row[name]
                     else:
                         assert steady(row[name]) == steady(everything[row["$id"]][name]) == steady(as_read(value)), name
+
+
+def test_a_new_option_is_reported_and_a_row_is_removed_by_its_title(world, mcp, db):
+    reply = mcp.text("av.update", db=db, set={"Status": "Doen"}, where=[{"column": "Title", "value": "P1"}])
+    assert "'Doen' is a new option of Status" in reply
+    mcp("av.remove_rows", db="Papers", rowIDs=["P2"])
+    assert sorted(value["block"]["content"] for value in saved(world, db)["keyValues"][0]["values"]) == ["P1", "P3"]
+
+
+def test_a_search_that_no_block_answers_finds_databases_by_name_and_row(world, mcp, db):
+    hit = {"name": "Papers", "avID": db, "note": "/NB/Papers", "matchingRows": 1}
+    assert mcp("search.fulltext", query="p2 done")["databases"] == [hit]
+    assert not mcp("search.fulltext", query="p2 todo").get("databases")
+    assert not mcp("search.fulltext", query="p2 done", exclude=["/NB"]).get("databases")

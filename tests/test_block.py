@@ -418,3 +418,10 @@ def test_bad_input_is_refused_and_writes_nothing(world, mcp, note):
     ]:
         assert hint in mcp.fails(f"block.{action}", **arguments)
     assert world.data_files() == before
+
+
+def test_a_section_addressed_by_its_heading_moves_whole(world, mcp, note, ids):
+    doc, a, body, b, last = note("## A\n\nbody\n\n## B\n\nlast", "/NB/From")
+    other, start = note("start", "/NB/To")
+    mcp("block.move", id="/NB/From#A", previousID=start)
+    assert (ids(doc), ids(other)) == ([b, last], [start, a, body])

@@ -251,3 +251,12 @@ def test_a_read_is_never_stale(world, mcp):
     after = mcp("fs.read", path=id)
     assert (after["path"], after["markdown"]) == ("/NB/B", "new")
     assert after["revision"] != before["revision"]
+
+
+def test_a_skipped_day_does_not_fail_the_reading_of_others(world, mcp):
+    world.notebook("NB")
+    mcp("fs.append", path="/NB/@2026-12-28", markdown="monday")
+    reply = mcp.text("fs.read", paths=["/NB/@2026-12-28", "/NB/@2026-12-29"])
+    assert "monday" in reply
+    assert "do not exist: /NB/daily note/2026/12/2026-12-29" in reply
+    assert "There is no daily note" in mcp.fails("fs.read", path="/NB/@2026-12-29")

@@ -339,3 +339,20 @@ def test_edits_and_their_undo_outlive_a_restart(world, mcp):
     assert world.texts(created) == ["new"]
     mcp("history.undo", id=undo)
     assert world.texts(id) == texts
+
+
+def test_an_appended_row_joins_the_table(world, mcp):
+    id = world.note("/NB/Risks", "| Risk | Level |\n| --- | --- |\n| Budget | High |")
+    before = ids(world, id)
+    mcp("fs.append", path="/NB/Risks", markdown="| **Staff** | Low |\n\nafter")
+    assert ids(world, id)[:-1] == before
+    table, after = mcp("fs.read", path=id)["markdown"].split("\n\n")
+    assert (table.split("\n")[2:], after) == (["| Budget | High |", "| **Staff** | Low |"], "after")
+
+
+def test_a_link_by_id_is_a_reference_and_one_by_bare_title_is_reported(world, mcp):
+    target = world.note("/NB/Kickoff", "text")
+    reply = mcp.text("fs.write", path="/NB/Plan", markdown=f"[[{target}|source]] and [[Kickoff]]")
+    assert "[[Kickoff]] stays text" in reply
+    assert f'data-id="{target}">source<' in world.kramdown(world.id("/NB/Plan"))
+    assert "[[/NB/Nope]] leads nowhere" in mcp.fails("fs.append", path="/NB/Plan", markdown="[[/NB/Nope]]")

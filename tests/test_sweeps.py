@@ -1,6 +1,7 @@
 """Promises that every action keeps. Each test walks ACTIONS, so that a new action cannot skip it."""
 
 import json
+import re
 
 import pytest
 
@@ -119,6 +120,7 @@ def test_no_action_tells_of_a_hidden_note_or_changes_it(world, local, top):
     probes += [
         ("fs.read", {"path": f"{top}/Plan zebr"}),
         ("av.query", {"db": "Papers"}),
+        ("search.fulltext", {"query": "zebr"}),
         ("fs.search", {"query": "zebr"}),
     ]
     probes += [("file.render_sprig", {"template": '{{queryBlocks "SELECT * FROM blocks"}}'})]
@@ -136,5 +138,8 @@ def test_no_action_tells_of_a_hidden_note_or_changes_it(world, local, top):
             assert hidden.word not in said(mcp.reply(name, **given, **more)), (name, given)
     for name, given in aimed:
         assert name not in ORDINARY or hidden.word not in said(mcp.reply(name, **given)), name
-    assert {path: world.file(path) for path in before} == before
+    place_in_list = re.compile(rb'"sort": \d+')  # the kernel numbers all notebooks anew when one is created
+    for path, content in before.items():
+        assert place_in_list.sub(b"", world.file(path)) == place_in_list.sub(b"", content), path
+    assert not mcp("search.fulltext", query="zebr").get("databases")
     assert mcp("fs.search", query="zebr")["total"] == mcp("search.fulltext", query="zebr")["total"] == 0

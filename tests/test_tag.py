@@ -4,7 +4,8 @@ from rig.world import handle
 
 
 def stored_tags(world):
-    return sorted(row["content"] for row in world.sql("SELECT content FROM spans WHERE type LIKE '%tag%'"))
+    rows = world.sql("SELECT content FROM spans WHERE type LIKE '%tag%' AND block_id IN (SELECT id FROM blocks)")
+    return sorted(row["content"] for row in rows)
 
 
 def counts(result):
@@ -87,3 +88,13 @@ def test_a_tag_changes_only_if_every_note_that_has_it_may_be_written(world):
     mcp("tag.rename", oldLabel="own", newLabel="mine")
     assert stored_tags(world) == ["mine", "shared", "shared"]
     assert counts(mcp("tag.list")) == [("mine", 1), ("shared", 1)]
+
+
+def test_the_note_tags_of_a_removed_notebook_are_not_listed(world, mcp):
+    for path, tag in (("/NB/A", "kept"), ("/Old/A", "gone")):
+        world.note(path, "text")
+        mcp("document.set_tags", path=path, add=[tag])
+    assert counts(mcp("tag.list")) == [("gone", 1), ("kept", 1)]
+    world.api("notebook/removeNotebook", notebook=world.notebook("Old"))
+    world.await_indexing()
+    assert counts(mcp("tag.list")) == [("kept", 1)]

@@ -164,3 +164,12 @@ def test_front_matter_is_split_off_only_if_it_is_plain():
     assert s.split_front_matter(text) == ({"tags": ["a", "b c"], "author": ["A: B"], "also": ["x", "y"]}, "body")
     for rich in ("---\nnested:\n  key: value\n---\nbody", "---\n\nnote: a rule\n\n---", "---\nprose\n---"):
         assert s.split_front_matter(rich) == ({}, rich)
+
+
+def test_a_mark_across_a_line_break_in_a_cell_is_written_back_unchanged():
+    mint = minter()
+    note = s.parse_markdown("- a\n\n  | a | **x** |\n  | --- | --- |\n\n* a")
+    old = stored(
+        [s.map_spans(each, lambda span: span._replace(text=span.text.replace("x", "b\nc"))) for each in note], mint
+    )
+    assert rewritten(old, s.body_view(old), mint) == old

@@ -110,6 +110,7 @@ class StubKernel(Loopback):
             "system/getConf": [(200, envelope({"conf": {}}))],
             "notebook/lsNotebooks": [(200, envelope({"notebooks": []}))],
             "file/getFile": [(202, envelope(None, 404))],
+            "file/readDir": [(200, envelope([]))],
             "query/sql": [(200, envelope([]))],
         }
 
