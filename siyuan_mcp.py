@@ -4549,6 +4549,7 @@ class Writer:
             titled += [{"id": block, "attrs": {name: ""}} for block in blocks if name in found.get(block, ())]
         if titled:
             self.kernel.write("attr/batchSetBlockAttrs", blockAttrs=titled)
+            self.await_titles()
 
     def write_rows(self, database: Database) -> None:
         kinds = database.kinds
@@ -4578,6 +4579,7 @@ class Writer:
         if bindings:
             pairs = [{row: block} for row, block in bindings.items()]
             self.kernel.write("av/batchReplaceAttributeViewBlocks", avID=database.id, isDetached=False, oldNew=pairs)
+            self.await_titles()
             # Binding gives a row its block's text, which a title of its own must replace again.
             now = database_from_file(self.kernel.get_json(f"/data/storage/av/{database.id}.json")).rows
             titles = [(row, database.rows[row].get(database.primary)) for row in bindings if row in now]
@@ -4585,6 +4587,11 @@ class Writer:
                 (row, database.primary, None, text) for row, text in titles if text != now[row].get(database.primary)
             ]
             self.write_cells(database, own)
+
+    def await_titles(self) -> None:
+        """(kernel: once a row is bound or retitled, it indexes, then saves the title again, over what is newer)"""
+        self.kernel.flush()
+        pause(0.1)
 
     def write_cells(self, database: Database, cells: Sequence[tuple[Any, ...]]) -> None:
         kinds, values = database.kinds, []
@@ -4600,7 +4607,7 @@ class Writer:
         if values:
             self.kernel.write("av/batchSetAttributeViewBlockAttrs", avID=database.id, values=values)
         if any(key == database.primary and BOUND in database.rows.get(row, ()) for row, key, _, _ in cells):
-            pause(0.05)  # (kernel: it saves a bound row's title again in the background, over whatever came since)
+            self.await_titles()
 
 
 def attribute_fixes(old: Block, planned: Block, found: Block) -> list[Data]:
@@ -5317,7 +5324,7 @@ class Action:
                     bound[target] = parts[0] if len(parts) == 1 else "/" + "/".join(part.strip("/") for part in parts)
             return bind(self.params, bound) if self.via else bound
         except Failure as failure:
-            raise Failure(f"{failure} {self.summary} Usage: {self.tool} {self.signature}") from None
+            raise Failure(f"{failure} Usage: {self.tool} {self.signature}. {self.summary}") from None
 
     def sample(self) -> Data:
         """Arguments for an example call."""
