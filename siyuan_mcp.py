@@ -189,6 +189,15 @@ def to_json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, separators=(",", ":"), allow_nan=False)
 
 
+def from_json(text: str | bytes) -> Any:
+    def finite(number: str) -> float:
+        if not abs(float(number)) < float("inf"):
+            raise ValueError(f"{number} is not a JSON number")
+        return float(number)
+
+    return json.loads(text, parse_constant=finite, parse_float=finite)
+
+
 def token_hex(length: int) -> str:
     return random_bytes(length).hex()[:length]
 
@@ -367,9 +376,16 @@ class Kernel:
         if code == 0:
             return data
         # (kernel: messages come in the UI's language, so the cause is looked up and never matched)
-        if isinstance(data, dict) and "closeTimeout" in data and self.read("system/getConf")["conf"].get("readonly"):
-            raise Refused("SiYuan runs in read-only mode, which blocks writes and SQL. Restart it without --readonly.")
+        if isinstance(data, dict) and "closeTimeout" in data:
+            self.require_writable()
         raise Refused(f"SiYuan refused {endpoint}: {envelope.get('msg') or code}")
+
+    def conf(self) -> Data:
+        return dict(self.read("system/getConf")["conf"])
+
+    def require_writable(self) -> None:
+        if self.conf().get("readonly"):
+            raise Refused("SiYuan runs in read-only mode, which blocks writes and SQL. Restart it without --readonly.")
 
     def exchange(self, path: str, body: bytes | None, kind: str, patient: bool) -> tuple[int, bytes]:
         import http.client
@@ -509,10 +525,15 @@ def loosely(name: str) -> str:
     return " ".join(name.split())
 
 
+def caseless(name: str) -> str:
+    """The key under which every spelling of a name is found."""
+    return loosely(name).casefold()
+
+
 def named(name: str, candidates: Iterable[T], name_of: Callable[[T], str]) -> list[T]:
     """The candidates that a typed name means: the exact ones, else as loosely as it takes."""
-    wanted = loosely(name).casefold()
-    close = [each for each in candidates if loosely(name_of(each)).casefold() == wanted]
+    wanted = caseless(name)
+    close = [each for each in candidates if caseless(name_of(each)) == wanted]
     exact = [each for each in close if name_of(each) == name]
     return exact or [each for each in close if loosely(name_of(each)) == loosely(name)] or close
 
@@ -542,6 +563,13 @@ def readable_time(stamp: str) -> str:
 
 def unique(items: Iterable[T]) -> list[T]:
     return list(dict.fromkeys(items))
+
+
+def group_by(items: Iterable[T], key: Callable[[T], str]) -> dict[str, list[T]]:
+    groups: dict[str, list[T]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return groups
 
 
 def pick(data: Mapping[str, Any], names: str) -> Data:
@@ -2119,9 +2147,8 @@ def dom_parts(block: Block, updated: str) -> tuple[dict[str, str], str]:
         return {"class": "table"}, table_dom(block)
     if kind == "html":
         content = f'<div><protyle-html data-content="{escape(shield(text))}"></protyle-html></div>'
-        return {
-            "class": "render-node"
-        }, f'<div class="protyle-icons">{MENU.format("edit", icon("Edit"))}</div>{content}'
+        menu = f'<div class="protyle-icons">{MENU.format("edit", icon("Edit"))}</div>'
+        return {"class": "render-node"}, menu + content
     if kind in MEDIA:
         return {"class": "iframe"}, f'<div class="iframe-content">{media_tag(block)}{DRAG_HANDLE}</div>'
     attrs = {
@@ -2147,9 +2174,8 @@ def container_dom(block: Block, inner: str) -> tuple[dict[str, str], str]:
         title = f'<span class="callout-icon">{sign}</span><span class="callout-title">{spans_dom(block.spans)}</span>'
         inner = f'<div class="callout-info">{title}</div><div class="callout-content">{inner}</div>'
         return {"class": "callout", "contenteditable": "false", "data-subtype": sub}, inner
-    return {"l": {"class": "list", "data-subtype": sub}, "s": {"class": "sb", "data-sb-layout": sub}}.get(
-        kind, {"class": "bq"}
-    ), inner
+    attrs_by_kind = {"l": {"class": "list", "data-subtype": sub}, "s": {"class": "sb", "data-sb-layout": sub}}
+    return attrs_by_kind.get(kind, {"class": "bq"}), inner
 
 
 def table_dom(table: Block) -> str:
@@ -2170,8 +2196,8 @@ def table_dom(table: Block) -> str:
         f'<div contenteditable="false"><table contenteditable="true" spellcheck="false">'
         f"{caption and '<caption>' + escape(rx('<[^<>]*>').sub('', caption)) + '</caption>'}"
         f"<colgroup>{columns}</colgroup><thead>{parts['head']}</thead><tbody>{parts['']}</tbody></table>"
-        '<div class="protyle-action__table"><div class="table__resize"></div><div '
-        'class="table__select"></div></div></div>'
+        '<div class="protyle-action__table"><div class="table__resize"></div><div class="table__select"></div></div>'
+        "</div>"
     )
 
 
@@ -2180,7 +2206,11 @@ def media_tag(block: Block) -> str:
     name = "iframe" if block.kind == "widget" else block.kind
     attrs = tag_attrs(block.text.strip().partition(">")[0][len(name) + 1 :])
     safe = (pair for pair in attrs.items() if not pair[0].startswith(("on", "srcdoc")) and safe_address(pair[1]))
-    return f"<{name}" + "".join(f' {key}="{escape(value)}"' for key, value in safe) + f"></{name}>"
+    return empty_element(name, safe)
+
+
+def empty_element(tag: str, attrs: Iterable[tuple[str, str]]) -> str:
+    return f"<{tag}" + "".join(f' {name}="{escape(value)}"' for name, value in attrs) + f"></{tag}>"
 
 
 def spans_dom(spans: Sequence[Span], *, in_cell: bool = False) -> str:
@@ -2292,30 +2322,37 @@ def block_from_element(element: Element) -> Block:
     if kind in ("p", "h"):
         level, inner = sub[1:] if rx("h[1-6]").fullmatch(sub) else "1", element.first("div")
         return block.but(sub=level if kind == "h" else "", spans=spans_from_element(inner if inner.tag else element))
-    if kind == "callout":
-        sign = element.first("callout-icon")
-        block = block.but(text=sign.first("img").get("src") or sign.text)
-        block = block.but(spans=spans_from_element(element.first("callout-title")))
     if kind in CONTAINERS:
-        task = element.get("data-task")[:1] or ("X" if "--done" in element.get("class") else " ")
-        number = "".join(rx("[0-9]{1,9}").findall(element.get("data-marker"))[:1]) or "1"
-        marker = {"t": f"[{task}]", "o": f"{number}."}.get(sub, "-")
-        sub = {"i": marker, "s": element.get("data-sb-layout")}.get(kind, sub)
-        return block.but(sub=sub, children=blocks_from_elements(element))
+        return container_from_element(block.but(sub=sub, children=blocks_from_elements(element)), element)
     if kind == "t":
         head = list(element.first("thead").nearest(lambda each: each.tag == "tr"))
         rows = element.nearest(lambda each: each.tag == "tr")
         return block.but(children=[row_from_element(row, "head" if row in head else "") for row in rows])
-    if kind == "c" and not sub:
+    sub, text = raw_from_element(kind, element)
+    return block.but(sub=sub, text=text)
+
+
+def container_from_element(block: Block, element: Element) -> Block:
+    if block.kind == "callout":
+        sign, title = element.first("callout-icon"), element.first("callout-title")
+        return block.but(text=sign.first("img").get("src") or sign.text, spans=spans_from_element(title))
+    if block.kind == "i":
+        task = element.get("data-task")[:1] or ("X" if "--done" in element.get("class") else " ")
+        number = "".join(rx("[0-9]{1,9}").findall(element.get("data-marker"))[:1]) or "1"
+        return block.but(sub={"t": f"[{task}]", "o": f"{number}."}.get(block.sub, "-"))
+    return block.but(sub=element.get("data-sb-layout")) if block.kind == "s" else block
+
+
+def raw_from_element(kind: str, element: Element) -> tuple[str, str]:
+    diagram = element.get("data-subtype")
+    if kind == "c" and not diagram:
         code = element.first("hljs").text.replace("\u200d```", "```").removesuffix("\n")
-        return block.but(sub=element.first("protyle-action__language").text, text=code)
+        return element.first("protyle-action__language").text, code
     if kind in MEDIA:
         tag = element.first("iframe" if kind == "widget" else kind)
-        return block.but(
-            text=f"<{tag.tag}" + "".join(f' {k}="{escape(v)}"' for k, v in tag.attrs.items()) + f"></{tag.tag}>"
-        )
+        return "", empty_element(tag.tag, tag.attrs.items())
     text = element.get("data-av-id") or element.get("data-content") or element.first("protyle-html").get("data-content")
-    return block.but(sub=sub if kind == "c" else element.get("data-av-type") or element.get("data-info"), text=text)
+    return diagram if kind == "c" else element.get("data-av-type") or element.get("data-info"), text
 
 
 def row_from_element(row: Element, part: str) -> Block:
@@ -2841,9 +2878,8 @@ def render_rows(rows: Sequence[Data]) -> str:
     rows = list(unnested(rows, ""))
     names = unique(name for row in rows for name, value in row.items() if value is not None and value not in ("", []))
     grouped = "root_id" in names and "path" in names
-    names = [
-        name for name in names if not (name in PATH_DETAILS and "path" in names) and not (grouped and name == "path")
-    ]
+    if "path" in names:
+        names = [name for name in names if name not in PATH_DETAILS and not (grouped and name == "path")]
     lines, path = [" " + " | ".join(names)], None
     for row in rows:
         if grouped and row["path"] != path:
@@ -2856,14 +2892,12 @@ def render_rows(rows: Sequence[Data]) -> str:
 def unnested(rows: Iterable[Data], indent: str) -> Iterator[Data]:
     """A tree as rows, whose first column is indented."""
     for row in rows:
-        children = row["children"] if isinstance(row.get("children"), list) else None
         first = {name: f"{indent}{value}" for name, value in itertools.islice(row.items(), 1) if indent}
-        yield (
-            row
-            if children is None and not first
-            else {**row, **first, **({} if children is None else {"children": None})}
-        )
-        yield from unnested(children or (), indent + "  ")
+        if isinstance(row.get("children"), list):
+            yield {**row, **first, "children": None}
+            yield from unnested(row["children"], indent + "  ")
+        else:
+            yield {**row, **first}
 
 
 def render_value(value: Any) -> str:
@@ -2880,6 +2914,7 @@ def render_value(value: Any) -> str:
 LEVELS_FILE = "/data/storage/siyuan-mcp/levels.json"
 SISYPHUS_LEVELS_FILE = "/data/storage/petal/siyuan-plugins-mcp-sisyphus/notebookPermissions"
 TEMPLATE_QUERIES = r"queryBlocks|querySpans|querySQL|getBlock|getHPathByID|statBlock"
+DAY = r"(?i)@(today|yesterday|tomorrow|[0-9]{4}\W.*)"
 NO_ASSET = "No such asset. search search_assets finds assets by name."
 ADDRESS_FORMS = "An address is /Notebook/Folder/Note, /Notebook/Note#Heading, /Notebook/@today or an ID."
 
@@ -2924,6 +2959,15 @@ class Place(NamedTuple):
     @property
     def parent(self) -> Place:
         return Place(self.box, self.ids[:-1], self.titles[:-1]) if self.ids else Place()
+
+    @property
+    def notebook(self) -> Place:
+        return Place(self.box, (), self.titles[:1])
+
+    @property
+    def block_id(self) -> str:
+        """The ID of the block or, failing that, of the note."""
+        return self.block or self.id
 
     def child(self, id: str, title: str) -> Place:
         return Place(self.box, (*self.ids, id), (*self.titles, title))
@@ -3029,6 +3073,10 @@ class Database(NamedTuple):
 BOUND = "$block"
 
 
+def database_file(id: str) -> str:
+    return f"/data/storage/av/{id}.json"
+
+
 def database_from_file(data: Data) -> Database:
     views = data.get("views") or []
     current: Data = next((each for each in views if each["id"] == data.get("viewID")), views[0] if views else {})
@@ -3128,9 +3176,8 @@ class Workspace:
                 confs = {id: self.kernel.get_json(f"/data/{id}/.siyuan/conf.json") for id in ids}
             except Refused:  # the files of an encrypted notebook are off limits
                 confs = {id: self.kernel.read("notebook/getNotebookConf", notebook=id)["conf"] for id in ids}
-            self.known_notebooks = dict(
-                sorted(filter(lambda x: x[1], confs.items()), key=lambda x: x[1].get("sort", 0))
-            )
+            in_order = sorted(filter(confs.get, ids), key=lambda id: confs[id].get("sort", 0))
+            self.known_notebooks = {id: confs[id] for id in in_order}
         return self.known_notebooks
 
     def notebook_places(self) -> list[Place]:
@@ -3231,18 +3278,27 @@ class Workspace:
         return self.stored(place).root
 
     def block(self, place: Place) -> Block:
-        block = self.root(place).find(place.block or place.id)
+        block = self.root(place).find(place.block_id)
         if block is None:
             raise Missing(f"Block {place.block} no longer exists.")
         return block
+
+    def entry(self, place: Place) -> tuple[Block, Block, int]:
+        """A block in a note, with its parent and its position there."""
+        return self.root(place).index[self.block(place).id]
 
     def extent(self, place: Place) -> tuple[Block, int, int]:
         """The container, and the range of its children, that a place stands for. A heading stands for its section."""
         root = self.root(place)
         if not place.block:
             return root, 0, len(root.children)
-        block, parent, at = root.index[self.block(place).id]
+        block, parent, at = self.entry(place)
         return parent, at, section_end(parent.children, at) if block.kind == "h" else at + 1
+
+    def blocks(self, place: Place) -> Sequence[Block]:
+        """The blocks that a place stands for."""
+        parent, start, end = self.extent(place)
+        return parent.children[start:end]
 
     def listing(self, parent: Place, *, concealed: bool = False) -> list[tuple[Place, int]]:
         """A place's notes in the app's order, whatever their level, with their numbers of children."""
@@ -3266,25 +3322,23 @@ class Workspace:
     def namesakes(self, parent: Place, title: str) -> list[Place]:
         """The notes in a place that a title could mean, whatever their level."""
         if parent.id not in self.by_title:
-            groups: dict[str, list[Place]] = {}
-            for place, _ in Workspace.listing(self, parent, concealed=True):
-                groups.setdefault(loosely(last_title(place)).casefold(), []).append(place)
-            self.by_title[parent.id] = groups
-        return self.by_title[parent.id].get(loosely(title).casefold(), [])
+            places = (place for place, _ in Workspace.listing(self, parent, concealed=True))
+            self.by_title[parent.id] = group_by(places, lambda place: caseless(last_title(place)))
+        return self.by_title[parent.id].get(caseless(title), [])
 
     def children(self, parent: Place) -> list[tuple[Place, int]]:
         """What a caller may see of a listing. Hidden notes are not counted either."""
         if not parent.box:
             places = [place for place in self.notebook_places() if not self.is_closed(place)]
             return [(place, len(self.children(place))) for place in places if self.visible(place)]
-        rows = [row for row in self.listing(parent) if self.visible(row[0])]
         return [
-            (
-                place,
-                sum(self.visible(each) for each, _ in self.listing(place)) if place.id in self.above_hidden else count,
-            )
-            for place, count in rows
+            (place, self.visible_count(place) if place.id in self.above_hidden else count)
+            for place, count in self.listing(parent)
+            if self.visible(place)
         ]
+
+    def visible_count(self, parent: Place) -> int:
+        return sum(self.visible(place) for place, _ in self.listing(parent))
 
     @functools.cached_property
     def above_hidden(self) -> set[str]:
@@ -3398,14 +3452,10 @@ class Workspace:
             return None
         self.require_open(place)
         day = ""
-        if (
-            len(titles) == 1
-            and not place.ids
-            and rx(r"(?i)@(today|yesterday|tomorrow|[0-9]{4}\W.*)").fullmatch(titles[0])
-        ):
-            day, titles = self.daily_path(place, titles[0][1:].lower()) if self.visible(place) else ("", titles)
+        if len(titles) == 1 and not place.ids and rx(DAY).fullmatch(titles[0]) and self.visible(place):
+            day, titles = self.daily_path(place, titles[0][1:].lower())
         if exact:
-            found = self.at_path(Place(place.box, (), place.titles[:1]), [*place.titles[1:], *titles])
+            found = self.at_path(place.notebook, [*place.titles[1:], *titles])
             found = [each for each in found if self.visible(each) and place.holds(each)]
             return self.only([each._replace(day=day) for each in found], ())
         for depth, title in enumerate(titles):
@@ -3434,8 +3484,7 @@ class Workspace:
         place = self.locate(id) if is_id(id) else None
         if place and not place.block and parent.holds(place):
             return [place]
-        notebook = Place(parent.box, (), parent.titles[:1])
-        exact = [each for each in self.at_path(notebook, [*parent.titles[1:], title]) if parent.holds(each)]
+        exact = [each for each in self.at_path(parent.notebook, [*parent.titles[1:], title]) if parent.holds(each)]
         exact = [each for each in exact if not loose or self.visible(each)]
         return exact or named(title, self.namesakes(parent, title), last_title)
 
@@ -3476,15 +3525,14 @@ class Workspace:
 
     def headings(self, note: Place, names: Sequence[str]) -> list[str]:
         def key(text: str) -> str:
-            return "".join(loosely(text).casefold().split())
+            return "".join(caseless(text).split())
 
-        scopes = [self.root(note).children]
+        scopes: list[Sequence[Block]] = [self.root(note).children]
         found: list[str] = []
         for wanted in map(key, names):
             inside = (block for scope in scopes for block in walk(scope) if block.kind == "h")
             found = unique(each.id for each in inside if wanted in (key(plain(each)), key(view(each).lstrip("#"))))
-            extents = (self.extent(note._replace(block=id)) for id in found)
-            scopes = [parent.children[start + 1 : end] for parent, start, end in extents]
+            scopes = [self.blocks(note._replace(block=id))[1:] for id in found]
         return found
 
     def headings_above(self, note: Place, id: str) -> list[Block]:
@@ -3635,7 +3683,7 @@ class Workspace:
 
     def stored_database(self, id: str) -> Database | None:
         if id not in self.known_databases:
-            content = self.kernel.get_file(f"/data/storage/av/{id}.json")
+            content = self.kernel.get_file(database_file(id))
             parsed = (
                 self.shelf.parsed(id, content, lambda _: database_from_file(json.loads(content))) if content else None
             )
@@ -3644,6 +3692,10 @@ class Workspace:
 
     def database(self, id: str) -> Database | None:
         return self.stored_database(id)
+
+    def reloaded(self, database: Database) -> Database:
+        """A database as it is now, after a write."""
+        return database_from_file(self.kernel.get_json(database_file(database.id)))
 
     def holders(self, id: str) -> list[Place]:
         """The blocks that show a database, visible or not."""
@@ -3671,8 +3723,7 @@ class Workspace:
         address = clean_title(address)
         found = [self.visible_database(address)] if is_id(address) and self.database(address) else []
         if not found and (is_id(address) or address.startswith(("/", "siyuan://"))):
-            parent, start, end = self.extent(self.resolve(address))
-            ids = unique(block.text for block in walk(parent.children[start:end]) if block.kind == "av")
+            ids = unique(block.text for block in walk(self.blocks(self.resolve(address))) if block.kind == "av")
             found = [self.database(id) for id in ids]
         elif not found:
             found = list(named(address, [database for database, _ in self.databases()], lambda each: each.name))
@@ -3713,6 +3764,7 @@ def asset_path(path: str) -> str:
 KERNEL_BLOCKS_A_SECOND = 100_000
 MAX_NOTE_DEPTH = 7
 MAX_TITLE = 512
+BLANK_CONTENT = {"kind": "p"}
 
 
 class Change(NamedTuple):
@@ -3729,6 +3781,15 @@ class Change(NamedTuple):
     before: Any
     after: Any
 
+    @property
+    def subject(self) -> str:
+        """The ID of the block, row or note that changes."""
+        return self.key.partition(" ")[0] or self.owner
+
+
+def by_owner(changes: Iterable[Change]) -> dict[str, list[Change]]:
+    return group_by(changes, lambda change: change.owner)
+
 
 class Effect(NamedTuple):
     """A write that is no Change, and so has no undo. `done` looks whether it has happened."""
@@ -3736,6 +3797,10 @@ class Effect(NamedTuple):
     summary: str
     run: Callable[[], Any]
     done: Callable[[], Any] | None
+
+
+class Outcome(dict[str, Any]):
+    """What an effect adds to its call's result."""
 
 
 class Birth(NamedTuple):
@@ -3811,6 +3876,10 @@ class Draft(Workspace):
                 return place._replace(box=parent.box, ids=parent.ids + place.ids[depth:], titles=titles)
         return place
 
+    def stays(self, note: str) -> bool:
+        """Whether a note is not planned to be removed."""
+        return bool(self.spots.get(note, True))
+
     def planned_place(self, id: str) -> Place | None:
         return self.current(Place("", (id,), ("", ""))) if id in self.spots else self.current(self.places[id])
 
@@ -3838,7 +3907,7 @@ class Draft(Workspace):
     def namesakes(self, parent: Place, title: str) -> list[Place]:
         unborn = parent.id in self.births or parent.id in self.new_notebooks
         ids = [] if unborn else [place.id for place in super().namesakes(parent, title)]
-        ids += sorted(self.claims.get((parent.id, loosely(title).casefold()), ()))
+        ids += sorted(self.claims.get((parent.id, caseless(title)), ()))
         places = filter(
             None, map(self.planned_place, unique(id for id in ids if id in self.spots or id in self.places))
         )
@@ -3846,7 +3915,7 @@ class Draft(Workspace):
 
     def set_spot(self, id: str, parent: Place, title: str) -> None:
         self.spots[id] = (parent.note, title)
-        self.claims.setdefault((parent.id, loosely(title).casefold()), set()).add(id)
+        self.claims.setdefault((parent.id, caseless(title)), set()).add(id)
 
     def at_path(self, notebook: Place, titles: Sequence[str]) -> list[Place]:
         return [] if self.spots or self.new_notebooks else super().at_path(notebook, titles)
@@ -3889,7 +3958,7 @@ class Draft(Workspace):
 
     @functools.cached_property
     def tree_settings(self) -> Data:
-        return dict(self.kernel.read("system/getConf")["conf"]["fileTree"])
+        return dict(self.kernel.conf()["fileTree"])
 
     # ---- Permissions ----
 
@@ -4023,46 +4092,44 @@ class Draft(Workspace):
         if not place.box:
             return Span("[[/]]")
         text = span.text if span.text != OBJECT else self.anchor_text(place)
-        return span._replace(text=text).having({"data-id": place.block or place.id})
+        return span._replace(text=text).having({"data-id": place.block_id})
 
     def mend_references(self) -> None:
         """(kernel: in any block that it is sent, it erases the references whose targets it cannot find)
 
         A new one becomes a link, which keeps the ID. One that a block has already is not put at risk.
         """
-        notes = [id for id in self.roots if self.spots.get(id, True) and not self.births.get(id, Birth()).file]
-        old = {id: entry[0] for note in self.roots for id, entry in self.base(note).index.items()}
-        changed = [
-            (note, block)
-            for note in notes
-            for id, (block, _, _) in self.roots[note].index.items()
-            if old.get(id) is not block
-        ]
-        sent = [
-            (note, block)
-            for note, block in changed
-            if not (says_the_same(old[block.id], block) if block.id in old else block.blocks)
-        ]
-        unplanned = [id for id in targets(block for _, block in sent) if id not in self.births]
-        known = self.kernel.existing(unplanned)
-        lost = {block.id for block in self.lost_blocks()} if unplanned else set()
-        missing = {id for id in unplanned if id in lost or not (known.get(id) or self.locate(id))}
-        for note, block in sent if missing else ():
-            for id in missing.intersection(targets([old[block.id]] if block.id in old else ())).intersection(
-                targets([block])
-            ):
+        sent = list(self.blocks_to_send())
+        missing = self.missing_ids(targets(block for _, _, block in sent))
+        if not missing:
+            return
+        for note, old, block in sent:
+            for id in missing.intersection(targets([old] if old else ()), targets([block])):
                 raise Failure(
-                    f"Block {block.id} refers to {id}, which is gone or in a closed notebook, and SiYuan "
-                    "would erase that "
-                    "reference with this edit. Open the notebook, or replace the reference too."
+                    f"Block {block.id} refers to {id}, which is gone or in a closed notebook, and SiYuan would erase "
+                    "that reference with this edit. Open the notebook, or replace the reference too."
                 )
             linked = map_spans(block, lambda span: reference_as_link(span) if span.get("data-id") in missing else span)
-            self.roots[note] = with_block(self.roots[note], linked) if linked is not block else self.roots[note]
-        if missing:
-            self.warn(
-                f"Nothing has the ID {shorten(', '.join(sorted(missing)), 200)}, so a siyuan:// link "
-                "stands for the reference."
-            )
+            if linked is not block:
+                self.roots[note] = with_block(self.roots[note], linked)
+        ids = shorten(", ".join(sorted(missing)), 200)
+        self.warn(f"Nothing has the ID {ids}, so a siyuan:// link stands for the reference.")
+
+    def blocks_to_send(self) -> Iterator[tuple[str, Block | None, Block]]:
+        """The blocks whose text the kernel will be given: each with its note, and with what it was."""
+        old = {id: entry[0] for note in self.roots for id, entry in self.base(note).index.items()}
+        for note, root in self.roots.items():
+            if self.stays(note) and not self.births.get(note, Birth()).file:
+                for id, (block, _, _) in root.index.items():
+                    if not (says_the_same(old[id], block) if id in old else block.blocks):
+                        yield note, old.get(id), block
+
+    def missing_ids(self, ids: Iterable[str]) -> set[str]:
+        """Those that will name nothing once the plan is carried out."""
+        unplanned = [id for id in ids if id not in self.births]
+        known = self.kernel.existing(unplanned)
+        lost = {block.id for block in self.lost_blocks()} if unplanned else set()
+        return {id for id in unplanned if id in lost or not (known.get(id) or self.locate(id))}
 
     def anchor_text(self, place: Place) -> str:
         if not place.block:
@@ -4204,7 +4271,7 @@ class Draft(Workspace):
     def changes(self) -> list[Change]:
         changes = [change for id in self.spots for change in self.note_changes(id)]
         for id, root in self.roots.items():
-            before, after = self.base(id), root if self.spots.get(id, True) else Block("d", id=id)
+            before, after = self.base(id), root if self.stays(id) else Block("d", id=id)
             changes += block_changes(before, after)
         for change in (change for change in changes if change.kind == "block" and change.key in self.cards):
             change.after["card"] = True
@@ -4236,7 +4303,7 @@ class Draft(Workspace):
     def lost_blocks(self) -> list[Block]:
         """The blocks and notes that exist now and will not afterwards."""
         removed = [id for id, spot in self.spots.items() if not spot]
-        kept = {id for note, root in self.roots.items() if self.spots.get(note, True) for id in (note, *root.index)}
+        kept = {id for note, root in self.roots.items() if self.stays(note) for id in (note, *root.index)}
         roots = [self.base(id) for id in unique([*self.roots, *removed]) if id not in self.births]
         lost = [root for root in roots if root.id not in kept]
         return lost + [entry[0] for root in roots for id, entry in root.index.items() if id not in kept]
@@ -4255,7 +4322,7 @@ class Draft(Workspace):
         for change in changes:
             lines.setdefault(change.owner, []).extend(self.describe(change))
         for id, root in self.roots.items():
-            if self.spots.get(id, True) and id in lines:
+            if self.stays(id) and id in lines:
                 old = self.base(id).children
                 head, tail = shared_ends(old, root.children)
                 lines[id] += line_diff(*(body_view(side[head : len(side) - tail]) for side in (old, root.children)))
@@ -4276,13 +4343,9 @@ class Draft(Workspace):
             return [f"move to {(self.planned_place(owner) or Place()).path}"]
         if kind in ("row", "cell"):
             return [describe_row(self.tables[owner], change)]
-        if (
-            kind == "content"
-            and before["kind"] not in CONTAINERS
-            and view(from_content(before)) == view(from_content(after))
-        ):
-            return [f"restyle block {key}"]
-        if kind == "attr" and (self.spots.get(owner, True) or after):
+        if kind == "content" and before["kind"] not in CONTAINERS:
+            return [f"restyle block {key}"] if view(from_content(before)) == view(from_content(after)) else []
+        if kind == "attr" and (self.stays(owner) or after):
             key = key.removeprefix(f"{owner} ")
         elif kind not in ("conf", "rank"):
             return [f"move block {key}"] if kind == "position" else []
@@ -4365,9 +4428,7 @@ class Writer:
 
     def __init__(self, draft: Draft, changes: Sequence[Change]) -> None:
         self.draft, self.kernel = draft, draft.kernel
-        self.by_kind: dict[str, list[Change]] = {}
-        for change in changes:
-            self.by_kind.setdefault(change.kind, []).append(change)
+        self.by_kind = group_by(changes, lambda change: change.kind)
         self.homes = dict(draft.places)  # where each note is while its content is written
         self.old: dict[str, Block] = {}
         self.minted = set(draft.minted)
@@ -4430,11 +4491,9 @@ class Writer:
     def write_blocks(self) -> None:
         draft = self.draft
         changed = {change.owner for kind in ("block", "content", "position", "attr") for change in self.of(kind)}
-        new = {id: root for id, root in draft.roots.items() if id in changed and draft.spots.get(id, True)}
+        new = {id: root for id, root in draft.roots.items() if id in changed and draft.stays(id)}
         # A note that is to be removed takes part only to hand over the blocks that move out of it.
-        sources = [
-            id for id in draft.roots if id not in new and id not in draft.births and not draft.spots.get(id, True)
-        ]
+        sources = [id for id in draft.roots if id not in new and id not in draft.births and not draft.stays(id)]
         self.old = {id: self.fetch(id) if id in draft.births else draft.base(id) for id in [*new, *sources]}
         pairs = [(self.old[id], new.get(id) or Block("d", id=id)) for id in self.old]
         operations = Operations(pairs, timestamp(), sources)
@@ -4456,41 +4515,48 @@ class Writer:
         """(kernel: its index goes on placing the target of a reference in the note that the target has left)"""
         was = {id: note for note, root in self.old.items() for id in root.index}
         crossed = [id for note, root in new.items() for id in root.index if was.get(id, note) != note]
-        self.reindex(f"FROM refs WHERE def_block_id IN {sql_list(crossed)}" * bool(crossed), "upsertIndexes")
+        if crossed:
+            self.reindex(f"FROM refs WHERE def_block_id IN {sql_list(crossed)}", "upsertIndexes")
 
     def index_once(self, ids: Sequence[str]) -> None:
         """(kernel: renaming a twice-indexed note, as a notebook's own is, corrupts the index and ends the app)"""
-        twice = f"FROM blocks WHERE id IN {sql_list(ids)} GROUP BY id HAVING count(*) > 1"
-        self.reindex(twice * bool(ids), "removeIndexes", "upsertIndexes")
+        if ids:
+            twice = f"FROM blocks WHERE id IN {sql_list(ids)} GROUP BY id HAVING count(*) > 1"
+            self.reindex(twice, "removeIndexes", "upsertIndexes")
 
     def reindex(self, rows: str, *endpoints: str) -> None:
-        if rows:
-            self.kernel.settle()
-            found = self.kernel.sql(f"SELECT DISTINCT box, path {rows} LIMIT {MAX_BLOCKS}")
-            for endpoint in endpoints if found else ():
-                self.kernel.write(f"filetree/{endpoint}", paths=[f"/{row['box']}{row['path']}" for row in found])
+        self.kernel.settle()
+        found = self.kernel.sql(f"SELECT DISTINCT box, path {rows} LIMIT {MAX_BLOCKS}")
+        for endpoint in endpoints if found else ():
+            self.kernel.write(f"filetree/{endpoint}", paths=[f"/{row['box']}{row['path']}" for row in found])
 
     def relocate_notes(self) -> None:
-        if self.of("parent") or any(not change.after for change in self.of("note")):
+        gone = {change.owner for change in self.of("note") if not change.after}
+        if self.of("parent") or gone:
             pause(0.15)  # (kernel: 128 ms after a save it looks at the note's ancestors, and re-creates any that left)
             # (kernel: a note still queued for the index makes it create that note's old parents again, as "Untitled")
             self.kernel.settle()
-        self.index_once(
-            [change.owner for change in self.of("title") + self.of("conf") if change.key in ("", "name", "icon")]
-        )
-        moves = [(self.draft.planned_place(change.owner), change) for change in self.of("parent")]
-        moves.sort(key=lambda move: (depth_of(move[0] or Place()), move[1].after))
-        for parent, group in itertools.groupby(moves, lambda move: move[1].after):
-            places = [self.homes[change.owner] for _, change in group]
+        renamed = self.of("title") + [change for change in self.of("conf") if change.key in ("name", "icon")]
+        self.index_once([change.owner for change in renamed])
+        self.move_notes()
+        for change in self.of("title"):
+            self.kernel.write("filetree/renameDocByID", id=change.owner, title=change.after)
+        self.remove_notes(gone)
+
+    def move_notes(self) -> None:
+        def order(move: Change) -> tuple[int, str]:
+            return depth_of(self.draft.planned_place(move.owner) or Place()), move.after
+
+        for parent, moves in itertools.groupby(sorted(self.of("parent"), key=order), lambda move: move.after):
+            places = [self.homes[move.owner] for move in moves]
             ids = {place.id for place in places}  # (kernel: given a note and its ancestor, it moves only the ancestor)
             nested = [place.id for place in places if not ids.isdisjoint(place.ids[:-1])]
             for part in [*([id] for id in nested), [place.id for place in places if place.id not in nested]]:
                 self.kernel.write("filetree/moveDocsByID", fromIDs=part, toID=parent)
-        for change in self.of("title"):
-            self.kernel.write("filetree/renameDocByID", id=change.owner, title=change.after)
-        gone = {change.owner for change in self.of("note") if not change.after}
+
+    def remove_notes(self, gone: set[str]) -> None:
         tops = [self.homes[id] for id in self.draft.spots if id in gone and self.homes[id].parent.id not in gone]
-        if tops and moves:
+        if self.of("parent"):  # the moves may have outdated the paths
             for place in tops:
                 self.kernel.write("filetree/removeDocByID", id=place.id)
         elif tops:
@@ -4526,25 +4592,21 @@ class Writer:
                 keys = [{"key": column} for column in database.columns]
                 file = {"spec": 5, "id": id, "name": database.name, "keyValues": keys}
                 file.update(viewID=database.current_view, views=database.views)
-                self.kernel.put_file(f"/data/storage/av/{id}.json", to_json(file).encode())
+                self.kernel.put_file(database_file(id), to_json(file).encode())
 
     def remove_rows(self) -> None:
         """(kernel: it leaves a removed row in two-way relations, and a row's own title on the block it was bound to)"""
         titled = []
-        for id, changes in grouped(self.of("row") + self.of("cell")).items():
+        for id, changes in by_owner(self.of("row") + self.of("cell")).items():
             old = self.draft.stored_database(id) or self.draft.tables[id]._replace(rows={})
             rows = [change.key for change in changes if change.kind == "row" and not change.after]
             links = [(row, key, None, None) for row in rows for key in old.two_way if key in old.rows[row]]
             self.write_cells(old, links)
             if rows:
                 self.kernel.write("av/removeAttributeViewBlocks", avID=id, srcIDs=rows)
-            parted = rows + [
-                change.key.split()[0] for change in changes if change.key.endswith(BOUND) and change.before
-            ]
-            blocks, name = (
-                [old.rows[row][BOUND] for row in parted if BOUND in old.rows[row]],
-                f"custom-sy-av-s-text-{id}",
-            )
+            unbound = [change.key.split()[0] for change in changes if change.key.endswith(BOUND) and change.before]
+            blocks = [old.rows[row][BOUND] for row in rows + unbound if BOUND in old.rows[row]]
+            name = f"custom-sy-av-s-text-{id}"
             found = self.kernel.read("attr/batchGetBlockAttrs", ids=blocks) if blocks else {}
             titled += [{"id": block, "attrs": {name: ""}} for block in blocks if name in found.get(block, ())]
         if titled:
@@ -4577,16 +4639,17 @@ class Writer:
         self.write_cells(database, cells)
         bindings = {row: after for row, key, _, after in cells if key == BOUND and after}
         if bindings:
-            pairs = [{row: block} for row, block in bindings.items()]
-            self.kernel.write("av/batchReplaceAttributeViewBlocks", avID=database.id, isDetached=False, oldNew=pairs)
-            self.await_titles()
-            # Binding gives a row its block's text, which a title of its own must replace again.
-            now = database_from_file(self.kernel.get_json(f"/data/storage/av/{database.id}.json")).rows
-            titles = [(row, database.rows[row].get(database.primary)) for row in bindings if row in now]
-            own = [
-                (row, database.primary, None, text) for row, text in titles if text != now[row].get(database.primary)
-            ]
-            self.write_cells(database, own)
+            self.bind_rows(database, bindings)
+
+    def bind_rows(self, database: Database, blocks: Mapping[str, str]) -> None:
+        pairs = [{row: block} for row, block in blocks.items()]
+        self.kernel.write("av/batchReplaceAttributeViewBlocks", avID=database.id, isDetached=False, oldNew=pairs)
+        self.await_titles()
+        # Binding gives a row its block's text, which a title of its own must replace again.
+        key, now = database.primary, self.draft.reloaded(database).rows
+        titles = {row: database.rows[row].get(key) for row in blocks if row in now}
+        own = [(row, key, None, title) for row, title in titles.items() if title != now[row].get(key)]
+        self.write_cells(database, own)
 
     def await_titles(self) -> None:
         """(kernel: once a row is bound or retitled, it indexes, then saves the title again, over what is newer)"""
@@ -4695,7 +4758,7 @@ def is_begun(change: Change, present: Any) -> bool:
     if change.kind not in ("row", "block"):
         return False
     part = "cells" if change.kind == "row" else "attrs"
-    contents = (change.after.get("content"), {"kind": "p"})
+    contents = (change.after.get("content"), BLANK_CONTENT)
     return present.get("content") in contents and all(change.after[part].get(k) == v for k, v in present[part].items())
 
 
@@ -4712,17 +4775,15 @@ def index_strays(draft: Draft, changes: Sequence[Change], places: Iterable[Place
 def revert(draft: Draft, changes: Sequence[Change], *, force: bool = False) -> list[str]:
     """Plan the way back from changes. Returns what was edited since, in which case the plan must not be used."""
     states = [state_of(draft, change) for change in changes]
-    conflicts = [
-        change.key.partition(" ")[0] or change.owner for change, state in zip(changes, states) if state == "other"
-    ]
+    conflicts = [change.subject for change, state in zip(changes, states) if state == "other"]
     if conflicts and not force:
         return unique(conflicts)
     todo = [change for change, state in zip(changes, states) if state != "before"]
     try:
         revert_places(draft, todo)
-        for owner, own in grouped([change for change in todo if change.kind in BLOCK_KINDS]).items():
+        for owner, own in by_owner([change for change in todo if change.kind in BLOCK_KINDS]).items():
             revert_blocks(draft, found_place(draft, owner), own)
-        for owner, own in grouped([change for change in todo if change.kind in ("row", "cell")]).items():
+        for owner, own in by_owner([change for change in todo if change.kind in ("row", "cell")]).items():
             revert_rows(draft, owner, own)
         for change in todo:
             place = draft.locate(change.owner) if change.kind == "note" and not change.before else None
@@ -4732,13 +4793,6 @@ def revert(draft: Draft, changes: Sequence[Change], *, force: bool = False) -> l
     except Missing as missing:
         return [str(missing)]
     return []
-
-
-def grouped(changes: Iterable[Change]) -> dict[str, list[Change]]:
-    by_owner: dict[str, list[Change]] = {}
-    for change in changes:
-        by_owner.setdefault(change.owner, []).append(change)
-    return by_owner
 
 
 def found_place(draft: Draft, id: str) -> Place:
@@ -4846,10 +4900,8 @@ def revert_rows(draft: Draft, id: str, changes: Sequence[Change]) -> None:
         if kind == "cell":
             rows[row] = {name: cell for name, cell in {**rows[row], column: before}.items() if cell is not None}
         elif before:
-            rows[row], returning[row] = (
-                {name: cell for name, cell in before["cells"].items() if name in columns},
-                before,
-            )
+            rows[row] = {name: cell for name, cell in before["cells"].items() if name in columns}
+            returning[row] = before
         else:
             del rows[row]
     order = with_returned([row for row in rows if row not in returning], returning)
@@ -4860,10 +4912,7 @@ def later_losses(planned: Iterable[Change], undone: Iterable[Change]) -> list[st
     """What an undo would remove although the undone write did not make it."""
     own = {change[:3] for change in undone}
     extra = (change for change in planned if change[:3] not in own and change.after is None)
-    blank = {"kind": "p"}
-    return unique(
-        c.key.partition(" ")[0] or c.owner for c in extra if c.kind != "block" or c.before["content"] != blank
-    )
+    return unique(each.subject for each in extra if each.kind != "block" or each.before["content"] != BLANK_CONTENT)
 
 
 # ---- The journal -----------------------------------------------------------------------------------------------------
@@ -5021,7 +5070,7 @@ class Commit:
     @staticmethod
     def landed(draft: Draft, after: Draft, changes: Sequence[Change]) -> bool:
         for id in unique(change.owner for change in changes if change.kind in BLOCK_KINDS):
-            place = after.locate(id) if draft.spots.get(id, True) else Place()
+            place = after.locate(id) if draft.stays(id) else Place()
             if place is None or (place.box and not intact(draft.base(id), draft.roots[id], after.root(place))):
                 return False
         return all(state_of(after, change) == "after" for change in changes if change.kind not in BLOCK_KINDS)
@@ -5060,10 +5109,6 @@ class Commit:
             raise self.failure(cause, "unknown" if unknown else "not applied", retryable=lost and not unknown)
 
 
-class Outcome(dict[str, Any]):
-    """What an effect adds to its call's result."""
-
-
 # ======================================================================================================================
 # Layer 6: action table
 # ======================================================================================================================
@@ -5086,12 +5131,20 @@ def resolve_as(kind: str, ws: Workspace, address: str) -> Any:
         return ws.resolve_database(address)
     if kind == "Asset":
         return ws.asset(address)
-    if kind == "Parts" and address.rstrip().endswith("/*"):
-        return [place for place, _ in ws.children(resolve_as("Folder", ws, address.rstrip()[:-1]))]
-    if kind == "Parts" and rx(r"/@[\w-]+\s*$").search(address):
+    return resolve_parts(ws, address) if kind == "Parts" else resolve_place(kind, ws, address)
+
+
+def resolve_parts(ws: Workspace, address: str) -> list[Place]:
+    if address.rstrip().endswith("/*"):
+        return [place for place, _ in ws.children(resolve_place("Folder", ws, address.rstrip()[:-1]))]
+    if rx(r"/@[\w-]+\s*$").search(address):
         day = ws.resolve(address, create=True)
         if day.day and day.absent:
             return [day]  # so that one skipped day does not fail the reading of a week
+    return [resolve_place("Part", ws, address)]
+
+
+def resolve_place(kind: str, ws: Workspace, address: str) -> Place:
     place = ws.resolve(address, create=kind in ("Target", "NewNote"), sections=kind != "NewNote")
     if place.block and kind in ("Folder", "Notebook", "Note", "NewNote"):
         raise Failure(f"That is a block inside {place.path} (id={place.id} ), not a note. The block tool takes blocks.")
@@ -5104,12 +5157,12 @@ def resolve_as(kind: str, ws: Workspace, address: str) -> Any:
     if place.box and kind != "Notebook":
         ws.require_open(place)
     ws.in_encrypted = ws.in_encrypted or ws.is_encrypted(place)
-    return [place] if kind == "Parts" else place
+    return place
 
 
 ADDRESS_TYPES = ("Folder", "Notebook", "Note", "Part", "Scope", "Target", "NewNote", "Parts", "Asset", "Database")
 JSON_TYPES = {"int": "integer", "float": "number", "bool": "boolean", "Data": "object"}
-SPELLINGS = {name.replace("_", "").lower(): name for name in ["includeBlockIds", "parentId", "item_id", "replace_all"]}
+SPELLINGS = {"include_block_ids": "includeBlockIds", "item_id": "item_id", "replace_all": "replace_all"}
 REQUIRED: Any = object()
 
 
@@ -5127,7 +5180,11 @@ class Param(NamedTuple):
         """The name that tools list. Any case and any underscores are accepted."""
         first, *rest = self.name.strip("_").split("_")
         camel = first + "".join({"id": "ID", "ids": "IDs"}.get(word, word.capitalize()) for word in rest)
-        return SPELLINGS.get(name_key(self.name), camel) if self.name != "parent_id" else camel
+        return SPELLINGS.get(self.name, camel)
+
+    @property
+    def usage(self) -> str:
+        return self.public if self.default is REQUIRED else f"{self.public}?"
 
 
 def name_key(name: str) -> str:
@@ -5162,11 +5219,9 @@ def schema_of(kind: str, *, brief: bool = False) -> Data:
             "type": "object",
             "properties": {} if brief else {each.public: schema_of(each.type) for each in fields or ()},
         }
-    return (
-        {"type": "string", "enum": choices_of(kind)}
-        if choices_of(kind) and not brief
-        else {"type": JSON_TYPES.get(kind, "string")}
-    )
+    if choices_of(kind) and not brief:
+        return {"type": "string", "enum": choices_of(kind)}
+    return {"type": JSON_TYPES.get(kind, "string")}
 
 
 def bind(params: Sequence[Param], given: Mapping[str, Any], where: str = "") -> Data:
@@ -5201,37 +5256,33 @@ def coerce(kind: str, value: Any, name: str) -> Any:
         if len(items) > MAX_LIST_ITEMS:
             raise Failure(f"{name} may have {MAX_LIST_ITEMS} items at most.")
         return [coerce(item_type(kind), item, f"{name}[{at}]") for at, item in enumerate(items)]
-    number = isinstance(value, (int, float)) and not isinstance(value, bool)
     if choices_of(kind):
-        choice = next((each for each in choices_of(kind) if option_key(each) == option_key(str(value))), None)
-        if choice is None:
-            raise Failure(f"{name} must be one of: {', '.join(choices_of(kind))}.")
-        return choice
+        return coerce_choice(choices_of(kind), value, name)
     if wanted == "object" and isinstance(value, dict):
         fields = record_params(kind)
         return value if fields is None else bind(fields, value, f"{name}.")
-    if (
-        kind == "Json"
-        or (wanted, type(value)) in (("string", str), ("boolean", bool))
-        or (wanted == "number" and number)
-    ):
+    return value if kind == "Json" else coerce_scalar(wanted, value, name)
+
+
+def coerce_choice(choices: Sequence[str], value: Any, name: str) -> str:
+    for choice in choices:
+        if option_key(choice) == option_key(str(value)):
+            return choice
+    raise Failure(f"{name} must be one of: {', '.join(choices)}.")
+
+
+def coerce_scalar(wanted: str, value: Any, name: str) -> Any:
+    if (wanted, type(value)) in (("string", str), ("boolean", bool), ("number", int), ("number", float)):
         return value
-    if number and (wanted == "string" or (wanted == "integer" and 0 <= value < 2**53 and value == int(value))):
-        return to_json(value) if wanted == "string" else int(value)
+    if type(value) in (int, float) and wanted == "string":
+        return to_json(value)
+    if type(value) in (int, float) and wanted == "integer" and 0 <= value < 2**53 and value == int(value):
+        return int(value)
     raise Failure(f"{name} must be {'a whole number from 0' if wanted == 'integer' else 'of type ' + wanted}.")
 
 
 def option_key(text: str) -> str:
     return name_key(text.strip().replace(" ", ""))
-
-
-def from_json(text: str | bytes) -> Any:
-    def finite(number: str) -> float:
-        if not abs(float(number)) < float("inf"):
-            raise ValueError(f"{number} is not a JSON number")
-        return float(number)
-
-    return json.loads(text, parse_constant=finite, parse_float=finite)
 
 
 def resolved(kind: str, value: Any, ws: Workspace) -> Any:
@@ -5311,7 +5362,7 @@ class Action:
 
     @property
     def signature(self) -> str:
-        return f"{self.verb}({','.join(each.public + '?' * (each.default is not REQUIRED) for each in self.params)})"
+        return f"{self.verb}({','.join(each.usage for each in self.params)})"
 
     def bind(self, given: Mapping[str, Any]) -> Data:
         skipped = {"toolcallid", *map(name_key, self.ignores)}
@@ -5374,12 +5425,10 @@ TYPE_NAMES = {
 def describe_type(kind: str) -> str:
     fields = record_params(kind)
     if fields is not None:
-        return "{" + ", ".join(each.public + "?" * (each.default is not REQUIRED) for each in fields) + "}"
-    return (
-        f"list of: {describe_type(item_type(kind))}"
-        if item_type(kind)
-        else " | ".join(choices_of(kind)) or TYPE_NAMES[kind][0]
-    )
+        return "{" + ", ".join(each.usage for each in fields) + "}"
+    if item_type(kind):
+        return f"list of: {describe_type(item_type(kind))}"
+    return " | ".join(choices_of(kind)) or TYPE_NAMES[kind][0]
 
 
 def describe_param(param: Param) -> str:
@@ -5588,9 +5637,7 @@ class Service:
         return action
 
     def call(self, name: str, arguments: Mapping[str, Any], caller: Caller) -> Reply:
-        started, size, error = time.perf_counter(), 0, ""
-        digits = os.urandom(16).hex()
-        request_id = f"{digits[:8]}-{digits[8:12]}-4{digits[13:16]}-a{digits[17:20]}-{digits[20:]}"
+        started, size, error, request_id = time.perf_counter(), 0, "", new_uuid()
         self.kernel.last.status = None
         try:
             size = argument_size(arguments)
@@ -5598,18 +5645,10 @@ class Service:
         except Postponed as question:
             reply = Reply({"postponed": question.args[0]}, "")
         except Failure as failure:
-            untouched = (
-                name in ACTIONS and ACTIONS[name].writes and not isinstance(failure, (WriteFailure, Unconfirmed))
-            )
-            text = f"{failure}{' Nothing was written.' * untouched}{' [retryable]' * failure.retryable}"
-            reply, error = (
-                Reply({"error": text, **({"missing": True} if isinstance(failure, Missing) else {})}, text, True),
-                type(failure).__name__,
-            )
+            reply, error = failed(failure, writes=name in ACTIONS and ACTIONS[name].writes), type(failure).__name__
         except Exception as fault:  # a fault in one call must not end the server
-            error = where_raised(fault)
             text = f"Internal error ({type(fault).__name__}). If this was a write, read the notes before you try again."
-            reply = Reply({"error": text}, text, True)
+            reply, error = Reply({"error": text}, text, True), where_raised(fault)
         if reply.failed:
             reply = reply._replace(text=f"{reply.text} [request_id={request_id}]")
         elif reply.text:
@@ -5670,7 +5709,7 @@ class Service:
             hints = "".join(
                 suggestion(name, [each.public for each in action.options]) for name in itertools.islice(strange, 3)
             )
-            raise Failure(f"{failure}{'.' + hints if hints else '.'}") from None
+            raise Failure(f"{failure}{hints}") from None
 
     def reply(self, call: Call, data: Data, cursor: int = 0, *, continues: bool = True) -> Reply:
         data = {**data, "warnings": call.warnings} if call.warnings else data
@@ -5678,21 +5717,15 @@ class Service:
         if weight(text) > call.budget and not call.caller.operator:
             most = call.budget * len(text[: call.budget]) // weight(text[: call.budget])
             end = text.rfind("\n", most // 2, most) + 1 or most
-            more = (
-                f"Repeat the call with cursor={cursor + end} for the rest."
-                if continues
-                else "history diff shows the changes."
-            )
+            again = f"Repeat the call with cursor={cursor + end} for the rest."
+            more = again if continues else "history diff shows the changes."
             text = f"{text[:end]}\n[Cut: {len(text) - end} more characters. {more}]"
         return Reply(data, text, "error" in data, call.attachments)
 
     def write_once(self, action: Action, bound: Data | None, options: Data, caller: Caller) -> Reply:
         """A duplicate waits for the first call and shares its result, unless that surely wrote nothing."""
-        key, request = (
-            options["idempotency_key"],
-            digest(json.dumps([action.name, bound or options], sort_keys=True).encode()),
-        )
-        record = self.replays.get(key, {"lock": threading.Lock()})
+        request = digest(json.dumps([action.name, bound or options], sort_keys=True).encode())
+        record = self.replays.get(options["idempotency_key"], {"lock": threading.Lock()})
         with record["lock"]:
             if "result" not in record:
                 try:
@@ -5754,13 +5787,11 @@ class Service:
             raise Unconfirmed(
                 f"{question}\nNothing was written. If the user agrees, call this action with plan={token} "
             )
-        if not ask(question, token):
-            setting = (
-                ""
-                if call.needs_person or call.caller.operator
-                else " If no one was asked, the operator can set SIYUAN_CONFIRM=off."
-            )
-            raise Failure(f"The confirmation was declined.{setting}")
+        if ask(question, token):
+            return
+        if call.needs_person or call.caller.operator:
+            raise Failure("The confirmation was declined.")
+        raise Failure("The confirmation was declined. If no one was asked, the operator can set SIYUAN_CONFIRM=off.")
 
     def carry_out(
         self, action: Action, bound: Data, call: Call, data: Data, changes: list[Change], preview: str, token: str
@@ -5793,6 +5824,21 @@ class Service:
             self.mascot.try_to_save()
 
 
+def new_uuid() -> str:
+    """Importing uuid would cost a command more than its work does."""
+    digits = os.urandom(16).hex()
+    return f"{digits[:8]}-{digits[8:12]}-4{digits[13:16]}-a{digits[17:20]}-{digits[20:]}"
+
+
+def failed(failure: Failure, *, writes: bool) -> Reply:
+    text = str(failure)
+    if writes and not isinstance(failure, (WriteFailure, Unconfirmed)):  # those two say it themselves
+        text += " Nothing was written."
+    if failure.retryable:
+        text += " [retryable]"
+    return Reply({"error": text, "missing": True} if isinstance(failure, Missing) else {"error": text}, text, True)
+
+
 def where_raised(fault: Exception) -> str:
     """For the log. The exception's message is left out, since it may quote a note."""
     import traceback
@@ -5819,22 +5865,13 @@ def tally(changes: Sequence[Change], draft: Draft) -> Data:
         return {"unchanged": True}
     fates: dict[str, str] = {}
     for kind, _, key, before, after in changes:
-        if kind in ("content", "position") or (kind == "block" and (before or after)["content"] != {"kind": "p"}):
-            fate = (
-                "changed"
-                if kind == "content"
-                else "moved"
-                if kind == "position" or key in fates
-                else "added"
-                if after
-                else "removed"
-            )
-            fates[key] = fate
+        if kind in ("content", "position"):
+            fates[key] = "changed" if kind == "content" else "moved"
+        elif kind == "block" and (before or after)["content"] != BLANK_CONTENT:
+            fates[key] = "moved" if key in fates else "added" if after else "removed"  # twice: from note to note
     new = {id for note in draft.births for id in draft.roots[note].index}
-    return {
-        f"{fate}Blocks": n
-        for fate, n in Counter(fate for id, fate in fates.items() if id not in new or fate == "moved").items()
-    }
+    counts = Counter(fate for id, fate in fates.items() if id not in new or fate == "moved")
+    return {f"{fate}Blocks": count for fate, count in counts.items()}
 
 
 # ======================================================================================================================
@@ -6555,10 +6592,7 @@ def fulltext_sql(terms: Sequence[str], method: int, conditions: str, *, every: b
 
 
 def by_note(rows: Iterable[Data]) -> dict[str, list[Data]]:
-    notes: dict[str, list[Data]] = {}
-    for row in rows:
-        notes.setdefault(row["root_id"], []).append(row)
-    return notes
+    return group_by(rows, lambda row: row["root_id"])
 
 
 def heading_paths(ws: Workspace, ids: Sequence[str]) -> dict[str, str]:
@@ -6747,9 +6781,7 @@ def search_get_backmentions(
     attrs = ws.block(id).attrs
     names = [last_title(id) * (not id.block), attrs.get("name", ""), *attrs.get("alias", "").split(",")]
     mentions = " OR ".join(sql_contains("content", name.strip()) for name in names if name.strip()) or "0"
-    unlinked = (
-        f"root_id != '{id.id}' AND id NOT IN (SELECT block_id FROM refs WHERE def_block_id='{id.block or id.id}')"
-    )
+    unlinked = f"root_id != '{id.id}' AND id NOT IN (SELECT block_id FROM refs WHERE def_block_id='{id.block_id}')"
     return blocks_page(
         ws, f"type IN {LEAVES} AND ({mentions}) AND {unlinked}{narrowed(keyword, ref_tree_id)}", page, page_size
     )
@@ -6763,7 +6795,7 @@ def search_refs(ws: Call, id: Part | None = None, k: str = "", page: int = 1, pa
     matching = " OR ".join(sql_contains(column, k) for column in ("content", "name", "alias"))
     return blocks_page(
         ws,
-        f"type IN {('d', *LEAVES)} AND ({matching}) AND id != '{(id.block or id.id) if id else ''}'",
+        f"type IN {('d', *LEAVES)} AND ({matching}) AND id != '{id.block_id if id else ''}'",
         page,
         page_size,
     )
@@ -7070,7 +7102,7 @@ def checked_step(ws: Call, number: int, step: Step) -> tuple[Action, Data]:
             raise Failure("It must be called on its own.")
         return action, action.bind(step.args)
     except Failure as failure:
-        raise Failure(f"Step {number} ({shorten(step.do, 60)}): {failure}.") from None
+        raise Failure(f"Step {number} ({shorten(step.do, 60)}): {failure}") from None
 
 
 def run_step(ws: Call, rows: Sequence[Data], row: Data, action: Action, bound: Data) -> str:
@@ -7389,7 +7421,7 @@ class Table:
         if id in self.rows:
             return id
         place = self.ws.resolve(id) if id.startswith("/") else None
-        row = self.by_block.get((place.block or place.id) if place else id)
+        row = self.by_block.get(place.block_id if place else id)
         if row is None and len(self.by_title.get(cell_key(id), ())) == 1:
             return self.by_title[cell_key(id)][0]
         if row is None:
@@ -7462,8 +7494,8 @@ class Table:
         for name, value in values.items():
             try:
                 if name == "$note":
-                    place = resolve_as("Part", self.ws, str(value)) if value else None
-                    cells[BOUND] = place and (place.block or place.id)
+                    place = resolve_place("Part", self.ws, str(value)) if value else None
+                    cells[BOUND] = place and place.block_id
                 elif name != "$id":
                     column = self.columns(name)
                     if column["id"] in cells:
@@ -7511,7 +7543,7 @@ def cell_key(cell: Any) -> Hashable:
     """What makes two cells the same key."""
     if isinstance(cell, list) and len(cell) == 3 and isinstance(cell[2], bool):
         return show_date(cell)
-    return loosely(cell).casefold() if isinstance(cell, str) else to_json(cell)
+    return caseless(cell) if isinstance(cell, str) else to_json(cell)
 
 
 def has_filter(group: Data) -> bool:
@@ -7792,12 +7824,8 @@ def change_database(
     """A change of schema or view. Its operation fails in silence, so `done` judges the database afterwards."""
     ws.require_database(database.id)
     ws.effect(
-        summary, lambda: ws.kernel.transact([{"avID": database.id, **operation}]), lambda: done(reloaded(ws, database))
+        summary, lambda: ws.kernel.transact([{"avID": database.id, **operation}]), lambda: done(ws.reloaded(database))
     )
-
-
-def reloaded(ws: Call, database: Database) -> Database:
-    return database_from_file(ws.kernel.get_json(f"/data/storage/av/{database.id}.json"))
 
 
 def change_column(
@@ -8030,7 +8058,7 @@ def configure_view(
     operations += [grouping] * (group is not None)
 
     def run() -> None:  # (kernel: these act on the current view, which rendering sets)
-        current = reloaded(ws, db).current_view
+        current = ws.reloaded(db).current_view
         ws.kernel.write("av/renderAttributeView", id=db.id, viewID=id, pageSize=1)
         try:
             ws.kernel.transact([{"avID": db.id, **operation} for operation in operations])
@@ -8038,7 +8066,7 @@ def configure_view(
             ws.kernel.write("av/renderAttributeView", id=db.id, viewID=current, pageSize=1)
 
     def done() -> bool:
-        now = find_view(reloaded(ws, db), id)
+        now = find_view(ws.reloaded(db), id)
         saved = [
             pick(each, "column operator") for root in now.get("filters") or () for each in root.get("filters") or ()
         ]
@@ -8170,7 +8198,7 @@ def av_add_rows(
             for key, value in (values or {}).items()
             if kinds.get(key) in CODECS and key != av_id.primary
         }
-    blocks = unique(place.block or place.id for place in block_ids)
+    blocks = unique(place.block_id for place in block_ids)
     rows = {block: table.by_block.get(block) or ws.mint() for block in blocks}
     new = {row: table.merged({}, {**defaults, BOUND: block}) for block, row in rows.items() if row not in av_id.rows}
     table.save(new, table.row_id(previous_id) if previous_id else "")
@@ -8353,12 +8381,12 @@ def document_create_empty(ws: Call, path: str, title: str, markdown: str = "", s
         if is_id(last.removesuffix(".sy")) and not Workspace.locate(ws, last.removesuffix(".sy"))
         else ""
     )
-    parent = resolve_as("Folder", ws, "/" + "/".join(above) if id or (above and last == title) else path)
+    parent = resolve_place("Folder", ws, "/" + "/".join(above) if id or (above and last == title) else path)
     ws.check_spot(parent, clean_title(title), "", 1)
     note = ws.add_note(parent, clean_title(title), id)
     write_body(ws, note, markdown)
     if sorts:
-        fs_reorder(ws, parent, [resolve_as("Note", ws, each) for each in sorts])
+        fs_reorder(ws, parent, [resolve_place("Note", ws, each) for each in sorts])
     return edited(note)
 
 
@@ -8402,7 +8430,7 @@ def document_create_many(ws: Call, documents: list[NewDocument]) -> Data:
     # Parents go first, and every note exists before any text is parsed, so that the notes can link to each other.
     order = sorted(documents, key=lambda item: len(segments(address(item))))
     made = each_item(
-        ws, order, lambda item: {"block_id": create_note(ws, resolve_as("NewNote", ws, address(item)), "").id}
+        ws, order, lambda item: {"block_id": create_note(ws, resolve_place("NewNote", ws, address(item)), "").id}
     )
     results = dict(zip(map(id, order), made))
 
@@ -8482,13 +8510,13 @@ def document_split(ws: Call, path: Note, level: int) -> Data:
     if not starts:
         levels = sorted({block.sub for block in root.children if block.kind == "h"})
         raise Failure(f"{path.path} has no heading of level {level}. Its levels: {', '.join(levels) or 'none'}.")
-    taken = {loosely(last_title(place)).casefold() for place, _ in ws.listing(path, concealed=True)}
+    taken = {caseless(last_title(place)) for place, _ in ws.listing(path, concealed=True)}
     children = []
     for start in starts:
         name = clean_title(plain(root.children[start]).replace("/", "-"))[: MAX_TITLE - 10].strip() or "Untitled"
         titles = itertools.chain([name], (f"{name} ({n})" for n in itertools.count(2)))
-        child = ws.add_note(path, next(title for title in titles if loosely(title).casefold() not in taken))
-        taken.add(loosely(last_title(child)).casefold())
+        child = ws.add_note(path, next(title for title in titles if caseless(title) not in taken))
+        taken.add(caseless(last_title(child)))
         ws.set_root(child, ws.root(child).but(children=root.children[start : section_end(root.children, start)]))
         children.append(child)
     moved = {block.id for child in children for block in ws.root(child).children}
@@ -8686,7 +8714,7 @@ def document_exists(ws: Call, path: NewNote) -> Data:
 def document_get_ids(ws: Call, path: str) -> Data:
     """The IDs of all the notes at a path: none, one, or several of one title."""
     first, *titles = segments(path) or [""]
-    places = [resolve_as("Folder", ws, f"/{first}")]
+    places = [resolve_place("Folder", ws, f"/{first}")]
     for title in titles:
         places = [child for place in places if place.box for child in ws.step(place, title)]
     ids = [place.id for place in places if place.ids and ws.visible(place)]
@@ -8801,7 +8829,7 @@ def block_insert(
     blocks = given_blocks(ws, data, data_type)
     if side == "child":
         return inserted(anchor, add_blocks(ws, anchor, blocks, at_start=True))
-    _, parent, at = ws.root(anchor).index[ws.block(anchor).id]
+    _, parent, at = ws.entry(anchor)
     return inserted(anchor, insert_blocks(ws, anchor, parent, at + (side == "after"), blocks))
 
 
@@ -8905,7 +8933,7 @@ def block_batch_update(ws: Call, blocks: list[Update]) -> Data:
 def inner_block(ws: Workspace, place: Place, instead: str) -> tuple[Block, Block, int]:
     if not place.block:
         raise Failure(f"That is the note {place.path}, not a block in it. Use {instead}.")
-    return ws.root(place).index[ws.block(place).id]
+    return ws.entry(place)
 
 
 @Action("block.delete", DELETE, "exact", risk="ask", common=True)
@@ -8973,10 +9001,8 @@ def block_set_task(
 def matching_task(ws: Workspace, place: Place, text: str, done: bool) -> Place:
     parent, start, end = ws.extent(place)
     tasks = [block for block in walk(parent.children[start:end]) if block.kind == "i" and block.sub[0] == "["]
-    wanted = loosely(text).casefold()
-    found = [
-        task for task in tasks if any(wanted in loosely(form(task.children[0])).casefold() for form in (plain, view))
-    ]
+    wanted = caseless(text)
+    found = [task for task in tasks if any(wanted in caseless(form(task.children[0])) for form in (plain, view))]
     found = named(text, found, lambda task: plain(task.children[0])) or found
     found = [task for task in found if (task.sub == "[ ]") == done] or found
     if len(found) != 1:
@@ -9013,7 +9039,7 @@ def checked_attrs(attrs: Mapping[str, Any]) -> dict[str, str]:
 def block_set_attrs(ws: Call, id: Part, attrs: Data) -> Data:
     """Set attributes such as name, alias, memo, bookmark or custom-*. An empty value removes one."""
     ws.set_attrs(id, checked_attrs(attrs))
-    return {"id": id.block or id.id}
+    return {"id": id.block_id}
 
 
 class AttributeSet(Record):
@@ -9029,7 +9055,9 @@ class AttributeSet(Record):
 )
 def block_set_attrs_many(ws: Call, items: list[AttributeSet]) -> Data:
     """Set attributes on many blocks at once. Each gets a status; one failure does not stop the rest."""
-    results = each_item(ws, items, lambda item: block_set_attrs(ws, resolve_as("Part", ws, item.block_id), item.attrs))
+    results = each_item(
+        ws, items, lambda item: block_set_attrs(ws, resolve_place("Part", ws, item.block_id), item.attrs)
+    )
     return {
         "items": [{"block_id": item.block_id, **pick(result, "status error")} for item, result in zip(items, results)]
     }
@@ -9052,18 +9080,18 @@ def block_fold(ws: Call, id: Part, folded: bool) -> Data:
 @Action("block.transfer_ref", WRITE, "exact", example={"toID": "/Work/Log"})
 def block_transfer_ref(ws: Call, from_id: Part, to_id: Part, ref_ids: list[Part] | None = None) -> Data:
     """Point the references to one block at another: all of them, or those in the blocks refIDs."""
-    source, anchor = from_id.block or from_id.id, ws.anchor_text(to_id)
+    source, anchor = from_id.block_id, ws.anchor_text(to_id)
 
     def repoint(span: Span) -> Span:
         if "block-ref" not in span.marks or span.get("data-id") != source:
             return span
         return span._replace(text=anchor if span.get("data-subtype") == "d" else span.text).having(
-            {"data-id": to_id.block or to_id.id}
+            {"data-id": to_id.block_id}
         )
 
     for place in ref_ids or ws.require_everywhere("refs", f"def_block_id='{source}'"):
         ws.set_block(place, map_spans(ws.block(place), repoint))
-    return {"id": to_id.block or to_id.id}
+    return {"id": to_id.block_id}
 
 
 def block_row(block: Block, depth: int) -> Data:
@@ -9106,15 +9134,15 @@ def without_database_names(ws: Workspace, text: str) -> str:
 @Action("block.get_kramdown", via=BY_PATH)
 def block_kramdown(ws: Call, id: Part) -> Data:
     """A block as SiYuan's kramdown, with IDs and attributes."""
-    text = ws.kernel.read("block/getBlockKramdown", id=id.block or id.id)["kramdown"]
-    return {"id": id.block or id.id, "text": without_database_names(ws, text)}
+    text = ws.kernel.read("block/getBlockKramdown", id=id.block_id)["kramdown"]
+    return {"id": id.block_id, "text": without_database_names(ws, text)}
 
 
 @Action("block.dom", via=BY_PATH)
 def block_dom_action(ws: Call, id: Part) -> Data:
     """A block as the editor's HTML."""
-    text = ws.kernel.read("block/getBlockDOM", id=id.block or id.id)["dom"]
-    return {"id": id.block or id.id, "text": without_database_names(ws, text)}
+    text = ws.kernel.read("block/getBlockDOM", id=id.block_id)["dom"]
+    return {"id": id.block_id, "text": without_database_names(ws, text)}
 
 
 @Action("block.get_attrs", via=BY_PATH)
@@ -9140,7 +9168,7 @@ def block_info(ws: Call, id: Part) -> Data:
     """The note that holds a block."""
     note = {"rootID": id.id, "rootTitle": last_title(id), "rootIcon": ws.root(id).attrs.get("icon", "")}
     return {
-        "id": id.block or id.id,
+        "id": id.block_id,
         "type": ws.block(id).kind,
         **note,
         "notebook": id.box,
@@ -9180,7 +9208,7 @@ def block_recent(ws: Call, count: int = 16) -> Data:
 @Action("block.word_count")
 def block_word_count(ws: Call, ids: list[Part]) -> Data:
     """The characters, words, links, images and references in blocks or notes."""
-    return dict(ws.kernel.read("block/getBlocksWordCount", ids=[place.block or place.id for place in ids])["stat"])
+    return dict(ws.kernel.read("block/getBlocksWordCount", ids=[place.block_id for place in ids])["stat"])
 
 
 @Action("block.docs_info", ignores="ref_count av")
@@ -10073,7 +10101,7 @@ def register_cards(ws: Call, deck: str, ids: Sequence[str], *, add: bool) -> Non
 def card_blocks(ws: Call, places: Sequence[Place]) -> list[str]:
     for place in places:
         ws.require(place)
-    return unique(place.block or place.id for place in places)
+    return unique(place.block_id for place in places)
 
 
 @Action("flashcard.add_card", WRITE)
@@ -10138,7 +10166,7 @@ def flashcard_create(ws: Call, path: Target, cards: list[Card], deck: str = "") 
             back.append(
                 Block(
                     "p",
-                    spans=[reference(card.source.block or card.source.id, ws.anchor_text(card.source), follows=True)],
+                    spans=[reference(card.source.block_id, ws.anchor_text(card.source), follows=True)],
                 )
             )
         new = Block("s", "row", children=[question, *back])
@@ -10254,7 +10282,7 @@ def system_conf(ws: Call, mode: Literal["summary", "get"] = "summary", key_path:
             if name in inner or name in CONF_TEXTS or isinstance(each, (int, float))
         }
 
-    conf: Any = allowed(pick(ws.kernel.read("system/getConf")["conf"], CONF_SECTIONS), 99)
+    conf: Any = allowed(pick(ws.kernel.conf(), CONF_SECTIONS), 99)
     for key in filter(None, key_path.removeprefix("conf").split(".")):
         if not isinstance(conf, dict) or key not in conf:
             raise Failure(
@@ -10310,7 +10338,7 @@ def system_push_error(ws: Call, msg: str, timeout: int = 7_000) -> Data:
 def system_sync(ws: Call) -> Data:
     """Run SiYuan's own sync."""
     ws.require_somewhere()
-    sync = ws.kernel.read("system/getConf")["conf"]["sync"]
+    sync = ws.kernel.conf()["sync"]
     if not sync["enabled"] or sync["mode"] == 3:
         raise Failure("SiYuan has no sync switched on, or is set to ask for the direction. See its Settings, Cloud.")
 
@@ -10632,7 +10660,7 @@ def brief_signature(action: Action) -> str:
         fields = (record_params(item_type(param.type)) or [])[:3]
         shape = f":[{{{','.join(each.public for each in fields)}}}]" if fields else ""
         shape = f":{'|'.join(choices_of(param.type))}" if 0 < len(choices_of(param.type)) < 4 else shape
-        parts.append(param.public + "?" * (param.default is not REQUIRED) + shape)
+        parts.append(param.usage + shape)
     return f"{action.verb}({','.join(parts)})"
 
 
@@ -11510,8 +11538,7 @@ def doctor(service: Service) -> int:
         return f"version {found} at {service.settings.url}"
 
     def access() -> str:
-        if service.kernel.read("system/getConf")["conf"].get("readonly"):
-            raise Failure("SiYuan runs in read-only mode, which blocks writes and SQL. Restart it without --readonly.")
+        service.kernel.require_writable()
         return f"accepted; {count_of(len(ws.notebooks), 'notebook')}"
 
     def levels() -> str:
