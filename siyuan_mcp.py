@@ -580,6 +580,22 @@ def count_of(number: int, noun: str) -> str:
     return f"{number} {noun}{'s' * (number != 1)}"
 
 
+def regex_replace(pattern: str, replacement: str, texts: Sequence[str]) -> list[str]:
+    """Python's engine can take for ever, and cannot be interrupted, so it runs in a process that can be ended."""
+    import subprocess
+
+    program = "import json,re,sys; p,r,t=json.load(sys.stdin); json.dump([re.sub(p,r,x) for x in t],sys.stdout)"
+    replacement = rx(r"\$\{?(\d+)\}?").sub(r"\\g<\1>", replacement.replace("\\", "\\\\"))
+    command, job = [sys.executable, "-I", "-S", "-c", program], json.dumps([pattern, replacement, texts])
+    try:
+        done = subprocess.run(command, input=job, capture_output=True, text=True, timeout=5, check=True)
+    except subprocess.TimeoutExpired:
+        raise Failure("The regular expression ran for over 5 s. Simplify it.") from None
+    except subprocess.CalledProcessError as error:
+        raise Failure(f"The regular expression is not valid: {error.stderr.strip().splitlines()[-1]}.") from None
+    return list(json.loads(done.stdout))
+
+
 # ---- Aligning sequences ----------------------------------------------------------------------------------------------
 
 Pairs = list[tuple[int, int]]
@@ -2775,9 +2791,13 @@ def text_codec(field: str) -> Codec:
     return Codec(field, parse_text, lambda stored: stored.get("content"), lambda cell: {"content": cell or ""})
 
 
+def option_colour(name: str) -> str:
+    return str(sum(name.encode()) % 13 + 1)
+
+
 def select_codec(parse: Callable[[Any], list[str]], show: Callable[[Any], Any]) -> Codec:
     def dump(cell: list[str] | None) -> list[Data]:
-        return [{"content": name, "color": str(sum(name.encode()) % 13 + 1)} for name in cell or ()]
+        return [{"content": name, "color": option_colour(name)} for name in cell or ()]
 
     return Codec("mSelect", parse, lambda stored: [option["content"] for option in stored], dump, show)
 
@@ -2814,6 +2834,13 @@ def filled(cell: Any) -> Any:
     return cell if cell or isinstance(cell, float) else None
 
 
+def cell_key(cell: Any) -> Hashable:
+    """What makes two cells the same key."""
+    if isinstance(cell, list) and len(cell) == 3 and isinstance(cell[2], bool):
+        return show_date(cell)
+    return caseless(cell) if isinstance(cell, str) else to_json(cell)
+
+
 def load_cell(kind: str, value: Mapping[str, Any]) -> Any:
     stored = value.get(CODECS[kind].field)
     return filled(CODECS[kind].load(stored)) if stored else None
@@ -2837,6 +2864,50 @@ def show_computed(value: Mapping[str, Any]) -> Any:
     if kind in ("created", "updated"):
         return show_date([stored["content"], None, True]) if stored.get("isNotEmpty") else None
     return show_cell(kind, load_cell(kind, value)) if kind in CODECS else stored.get("content", "").strip() or None
+
+
+# ---- Tags, icons and attributes --------------------------------------------------------------------------------------
+
+
+def note_tags(root: Block) -> list[str]:
+    return [tag.strip() for tag in root.attrs.get("tags", "").split(",") if tag.strip()]
+
+
+def tag_label(text: str) -> str:
+    label = clean_title(text).strip("#/ ")
+    if not label or rx(r'[#,<>"*`\[\]!\\~${}]').search(label):
+        raise Failure(f"{text!r} is not a tag: it must have text, and no commas or Markdown signs.")
+    return label
+
+
+def icon_code(text: str) -> str:
+    """An icon as SiYuan stores it: hex code points, or the file name of a custom emoji."""
+    text = text.strip()
+    if not text.isascii() and len(text) <= 16 and not any(char.isalpha() for char in text):
+        return "-".join(f"{ord(char):x}" for char in text)
+    if not rx(r"(?i)([0-9a-f]{2,6}(-[0-9a-f]{2,6})*|\w[\w/-]*\.\w{3,4})?").fullmatch(text):
+        raise Failure("An icon is an emoji, or its code such as 1f4d4.")
+    return text if "." in text else text.lower()
+
+
+def checked_attrs(attrs: Mapping[str, Any]) -> dict[str, str]:
+    given = {checked_attr_name(name): "" if value is None else parse_text(value) for name, value in attrs.items()}
+    forms: dict[str, Callable[[str], str]] = {
+        "icon": icon_code,
+        "tags": lambda text: ",".join(map(tag_label, parse_names(text))),
+    }
+    return {name: forms[name](text) if name in forms else text for name, text in given.items()}
+
+
+def checked_attr_name(name: str) -> str:
+    name = name.strip().lower()
+    if not rx(r"[a-z][a-z0-9-]*").fullmatch(name):
+        better = f"custom-{name.replace('_', '-')}"
+        raise Failure(f"{name!r} is not an attribute name: a letter, then letters, digits or -. Try {better}.")
+    if name in KERNEL_ATTRS or name.startswith(("on", "data-", "custom-riff-decks", "custom-sy-av-")):
+        better = f"custom-{name.removeprefix('custom-riff-')}"
+        raise Failure(f"{name} cannot be set. Use {better}, document rename, av add_rows or flashcard add_card.")
+    return name
 
 
 # ---- Results as text -------------------------------------------------------------------------------------------------
@@ -2900,6 +2971,10 @@ def unnested(rows: Iterable[Data], indent: str) -> Iterator[Data]:
             yield {**row, **first}
 
 
+def cell_text(value: Any) -> str:
+    return value if isinstance(value, str) else "✓" * value if isinstance(value, bool) else render_value(value)
+
+
 def render_value(value: Any) -> str:
     if isinstance(value, list) and not any(isinstance(item, (dict, list)) for item in value):
         return ", ".join(map(render_value, value))
@@ -2910,6 +2985,8 @@ def render_value(value: Any) -> str:
 # ======================================================================================================================
 # Layer 4: workspace
 # ======================================================================================================================
+
+# ---- Places and levels -----------------------------------------------------------------------------------------------
 
 LEVELS_FILE = "/data/storage/siyuan-mcp/levels.json"
 SISYPHUS_LEVELS_FILE = "/data/storage/petal/siyuan-plugins-mcp-sisyphus/notebookPermissions"
@@ -2983,6 +3060,30 @@ class Place(NamedTuple):
         return {"id": self.id, "path": self.path, "box": self.box, "hpath": self.hpath}
 
 
+def segments(path: str) -> list[str]:
+    return [title for title in map(clean_title, path.split("/")) if title]
+
+
+def last_title(place: Place) -> str:
+    return place.titles[-1]
+
+
+def depth_of(place: Place) -> int:
+    return len(place.ids)
+
+
+def place_of_file(box: str, path: str) -> Place:
+    return Place(box, tuple(id for id in path.removesuffix(".sy").split("/") if id and id != box))
+
+
+def asset_path(path: str) -> str:
+    path = rx(r"^/?(data/)?(?=assets/)").sub("", path.strip().partition("?")[0])
+    path = link_address(path)
+    if not rx(r"assets(/[^/\\\x00-\x1f]+)+/?").fullmatch(path) or {".", ".."} & set(map(str.strip, path.split("/"))):
+        raise Failure("An asset's path looks like assets/picture.png, and has no '..' in it.")
+    return path
+
+
 class Levels(NamedTuple):
     """Access levels by the ID of a notebook or note. The deepest one on a place's path counts."""
 
@@ -3023,6 +3124,9 @@ class Policy(NamedTuple):
         return " AND ".join(unique(layer.sql(path) for layer in (self.ceiling, self.stored)))
 
 
+# ---- Notes and databases as files ------------------------------------------------------------------------------------
+
+
 class Stored:
     """A note as the kernel holds it. `sources` has the JSON text of each top-level block."""
 
@@ -3061,8 +3165,7 @@ class Database(NamedTuple):
         return {key: relation["avID"] for key, relation in relations if relation.get("isTwoWay")}
 
     def column(self, name: str) -> Data:
-        found = [column for column in self.columns if column["id"] == name]
-        found = found or named(name, self.columns, lambda column: column["name"])
+        found = by_id_or_name(name, self.columns)
         if len(found) > 1:
             raise Failure(f"Several columns are named {name!r}. Use an ID: {', '.join(each['id'] for each in found)}.")
         if not found:
@@ -3071,6 +3174,10 @@ class Database(NamedTuple):
 
 
 BOUND = "$block"
+
+
+def by_id_or_name(name: str, items: Sequence[Data]) -> list[Data]:
+    return [each for each in items if each["id"] == name] or named(name, items, lambda each: each["name"])
 
 
 def database_file(id: str) -> str:
@@ -3147,6 +3254,9 @@ def note_from_file(content: bytes, earlier: Stored | None = None) -> Stored:
     if content.count(b'"ID"') > MAX_BLOCKS and len(root.index) > MAX_BLOCKS:
         raise Failure(f"The note has more than {MAX_BLOCKS} blocks. Split it in SiYuan.")
     return Stored(root, content, sources)
+
+
+# ---- One call's view -------------------------------------------------------------------------------------------------
 
 
 class Workspace:
@@ -3733,26 +3843,6 @@ class Workspace:
         choices = ", ".join(f"{each.name} ({each.id})" for each in matches or [each for each, _ in self.databases()])
         problem = "Several databases match; use an ID" if matches else "No such database. Databases"
         raise (Failure if matches else Missing)(f"{problem}: {shorten(choices, 800) or 'none'}.")
-
-
-def segments(path: str) -> list[str]:
-    return [title for title in map(clean_title, path.split("/")) if title]
-
-
-def last_title(place: Place) -> str:
-    return place.titles[-1]
-
-
-def place_of_file(box: str, path: str) -> Place:
-    return Place(box, tuple(id for id in path.removesuffix(".sy").split("/") if id and id != box))
-
-
-def asset_path(path: str) -> str:
-    path = rx(r"^/?(data/)?(?=assets/)").sub("", path.strip().partition("?")[0])
-    path = link_address(path)
-    if not rx(r"assets(/[^/\\\x00-\x1f]+)+/?").fullmatch(path) or {".", ".."} & set(map(str.strip, path.split("/"))):
-        raise Failure("An asset's path looks like assets/picture.png, and has no '..' in it.")
-    return path
 
 
 # ======================================================================================================================
@@ -4352,10 +4442,6 @@ class Draft(Workspace):
         return [f"{key or 'position'}: {render_value(before) or '(none)'} → {render_value(after) or '(none)'}"]
 
 
-def depth_of(place: Place) -> int:
-    return len(place.ids)
-
-
 def unique_runs(lines: Iterable[str]) -> list[str]:
     """Lines, with a repeated remark said once. Lines of a diff may repeat."""
     return [each for line, run in itertools.groupby(lines) for each in (run if line[0] in "+-" else [line])]
@@ -4414,6 +4500,116 @@ def describe_row(database: Database, change: Change) -> str:
     column = {"name": "note", "type": "text"} if key == BOUND else database.column(key)
     before, after = (render_value(show_cell(column["type"], cell)) or "(empty)" for cell in change[3:])
     return f"row {database.rows[row].get(database.primary, row)}, {column['name']}: {before} → {after}"
+
+
+# ---- Text into a draft's notes ---------------------------------------------------------------------------------------
+
+
+def body_extent(ws: Workspace, place: Place) -> tuple[Block, int, int]:
+    parent, start, end = ws.extent(place)
+    return parent, start + (bool(place.block) and parent.children[start].kind == "h"), end
+
+
+def body_of(ws: Workspace, place: Place) -> Sequence[Block]:
+    parent, start, end = body_extent(ws, place)
+    return parent.children[start:end]
+
+
+def with_section(ws: Draft, place: Place, level: int = 0) -> Place:
+    """Create the section that a place still lacks: at the end of its parent section, or of the note."""
+    if not place.heading:
+        return place
+    name, hashes = place.heading.lstrip("#").strip(), len(place.heading) - len(place.heading.lstrip("#"))
+    top, _, own = name.rpartition("/")
+    above = ws.headings(place.note, top.split("/")) if top else []
+    holder = place.note._replace(block=above[0] if len(above) == 1 else "")
+    level = level or (hashes if hashes > 1 else int(ws.block(holder).sub) + 1 if holder.block else 2)
+    heading = Block("h", str(min(level, 6)), spans=parse_inline(own if holder.block else name))
+    return place.note._replace(block=add_blocks(ws, holder, [heading])[0].id)
+
+
+def write_body(ws: Draft, place: Place, markdown: str) -> None:
+    fields, text = split_front_matter(clean_text(markdown)) if not place.block else ({}, clean_text(markdown))
+    parent, start, end = body_extent(ws, place)
+    title = plain(ws.block(place)) if place.block else last_title(place)
+    lead = rx(r"\s*#{1,6}[ \t]+(.*)\n?" if place.block else r"\s*#[ \t]+(.*)\n?").match(text)
+    first = next((block for block in parent.children[start:end] if not block.blank), Block("p"))
+    repeats = lead and (not place.block or ws.block(place).kind == "h") and named(lead[1].strip(), [title], str)
+    if lead and repeats and not (first.kind == "h" and named(plain(first), [title], str)):
+        text = text[lead.end() :]
+    rewrite_text(ws, place, (parent, start, end), text)
+    if fields:
+        tags = [tag for value in fields.pop("tags", []) for tag in value.split(",")]
+        attrs = {"custom-" + rx(r"[^a-z0-9]+").sub("-", name): ", ".join(values) for name, values in fields.items()}
+        attrs = {name: value for name, value in attrs.items() if (name, value) != ("custom-title", title)}
+        ws.set_attrs(place, checked_attrs(attrs))
+        retag(ws, place, tags, ())
+
+
+def rewrite_text(ws: Draft, place: Place, extent: tuple[Block, int, int], text: str) -> None:
+    """Make a range of blocks read as this text. Only the stretch that differs is parsed."""
+    parent, start, end = extent
+    texts = [each and each + "\n\n" for each in views(parent.children[start:end])]
+    text = text.strip("\n") + "\n\n"
+    head = tail = 0
+    offsets = [0, len(text)]
+    while head < len(texts) and text.startswith(texts[head], offsets[0]):
+        offsets[0] += len(texts[head])
+        head += 1
+    if head == len(texts) and not text[offsets[0] :].strip():
+        return
+    while tail < len(texts) - head and ("\n\n" + text[offsets[0] : offsets[1]]).endswith("\n\n" + texts[-1 - tail]):
+        offsets[1] -= len(texts[-1 - tail])
+        tail += 1
+    # One neighbour on each side is parsed too, since a list there may take in what is new.
+    first = next((at for at in range(head - 1, -1, -1) if texts[at]), 0)
+    last = next((at + 1 for at in range(len(texts) - tail, len(texts)) if texts[at]), len(texts))
+    middle = "".join([*texts[first:head], text[offsets[0] : offsets[1]], *texts[len(texts) - tail : last]])
+    ws.rewrite(
+        place, parent, start + first, start + last, ws.parse(middle, parent.children[start + first : start + last])
+    )
+
+
+def add_blocks(
+    ws: Draft, place: Place, blocks: Sequence[Block], *, at_start: bool = False, join: bool = False
+) -> list[Block]:
+    """Add blocks at the end or the start of a note, a section or a container."""
+    holder = ws.block(place)
+    if holder.kind not in CONTAINERS and holder.kind != "h":
+        raise Failure(f"Block {holder.id} cannot hold blocks. block insert with previousID puts them after it.")
+    parent, start, end = body_extent(ws, place) if holder.kind == "h" else (holder, 0, len(holder.children))
+    while end > start and parent.children[end - 1].blank and parent.kind != "i":
+        end -= 1
+    last = parent.children[end - 1] if end > start else Block("p")
+    rows = view(blocks[0]) if join and last.kind == "t" and blocks and blocks[0].kind == "p" else ""
+    if rows and all(line.startswith("|") and line.endswith("|") for line in rows.split("\n")):
+        table = Reconciler([last], ws.mint).run(ws.parse(f"{view(last)}\n{rows}"))
+        ws.splice(place, parent, end - 1, end, table)
+        return table + (add_blocks(ws, place, blocks[1:]) if blocks[1:] else [])
+    if join and blocks and (last.kind, last.sub) == ("l", blocks[0].sub) and blocks[0].kind == "l":
+        joined = insert_blocks(ws, place, last, len(last.children), blocks[:1])
+        return joined + (add_blocks(ws, place, blocks[1:]) if blocks[1:] else [])
+    return insert_blocks(ws, place, parent, start if at_start else end, blocks)
+
+
+def insert_blocks(ws: Draft, place: Place, parent: Block, at: int, blocks: Sequence[Block]) -> list[Block]:
+    """Returns the blocks as they will stand, with their IDs."""
+    if not blocks:
+        raise Failure("There is no text to add.")
+    ws.rewrite(place, parent, at, at, blocks)
+    now = ws.block(place._replace(block=parent.id if parent.kind != "d" else ""))
+    return [block for block in now.children if block.id not in parent.index]
+
+
+def retag(ws: Draft, note: Place, add: Iterable[str], remove: Iterable[str]) -> list[str]:
+    unwanted = {tag_label(tag).casefold() for tag in remove}
+    tags = unique(
+        [*note_tags(ws.root(note)), *(tag_label(part) for tag in add for part in tag.split(",") if part.strip())]
+    )
+    tags = [tag for tag in tags if tag.casefold() not in unwanted]
+    if tags != note_tags(ws.root(note)):
+        ws.set_attrs(note.note, {"tags": ",".join(tags)})
+    return tags
 
 
 # ---- Applying a draft ------------------------------------------------------------------------------------------------
@@ -5921,9 +6117,12 @@ def index_page(ws: Workspace, query: str, page: int, page_size: int, name: str =
 
 def scope_sql(ws: Workspace, scope: Place | None) -> str:
     if scope and scope.block:
-        parent, start, end = ws.extent(scope)
-        return f"id IN {sql_list(block.id for block in walk(parent.children[start:end]) if block.id)}"
+        return f"id IN {sql_list(block.id for block in walk(ws.blocks(scope)) if block.id)}"
     return (scope or Place()).sql()
+
+
+def store_file(ws: Draft, summary: str, path: str, content: bytes) -> None:
+    ws.effect(summary, lambda: ws.kernel.put_file(path, content), lambda: ws.kernel.get_file(path) == content)
 
 
 def edited(place: Place, **more: Any) -> Data:
@@ -5994,17 +6193,12 @@ def fs_read(
     """
     if path is None and paths is None:
         raise Failure("Give path, or paths for several notes.")
-    places = unique(place for group in [path or [], *(paths or [])] for place in group)
-    skipped, places = [each for each in places if each.absent], [each for each in places if not each.absent]
-    if skipped and not places:
-        raise ws.missing(skipped[0], skipped[0].path)
-    if skipped:
-        ws.warn(f"These daily notes do not exist: {shorten(', '.join(each.path for each in skipped), 600)}.")
+    places = without_skipped_days(ws, unique(itertools.chain(path or (), *(paths or ()))))
     if block_start and len(places) > 1:
         raise Failure("blockStart continues one note. Give its path alone.")
-    room = token_budget * 3 if token_budget else MAX_WINDOW_BYTES if block_limit else RESULT_BUDGET - 1_500
-    room = min(room, MAX_WINDOW_BYTES)
-    ws.budget = max(ws.budget, 2 * MAX_WINDOW_BYTES if token_budget or block_limit else 0)
+    room = RESULT_BUDGET - 1_500
+    if token_budget or block_limit:
+        room, ws.budget = min(token_budget * 3 or MAX_WINDOW_BYTES, MAX_WINDOW_BYTES), 2 * MAX_WINDOW_BYTES
     notes: list[Data] = []
     for place in places:
         if room <= 0:
@@ -6021,34 +6215,26 @@ def fs_read(
     return notes[0] if len(places) == 1 else {"count": len(notes), "next": unread and {"paths": unread}, "notes": notes}
 
 
+def without_skipped_days(ws: Call, places: Sequence[Place]) -> list[Place]:
+    skipped = [place for place in places if place.absent]
+    if skipped and len(skipped) == len(places):
+        raise ws.missing(skipped[0], skipped[0].path)
+    if skipped:
+        ws.warn(f"These daily notes do not exist: {shorten(', '.join(each.path for each in skipped), 600)}.")
+    return [place for place in places if not place.absent]
+
+
 def address_of(ws: Workspace, place: Place) -> str:
     if not place.block:
         return place.path
     return place.path + ws.heading_path(place, place.block) if ws.block(place).kind == "h" else place.block
 
 
-def note_tags(root: Block) -> list[str]:
-    return [tag.strip() for tag in root.attrs.get("tags", "").split(",") if tag.strip()]
-
-
 def window(ws: Call, place: Place, start: int, limit: int, room: int, *, with_ids: bool, images: bool) -> Data:
-    parent, first, last = ws.extent(place)
-    blocks = parent.children[first:last]
+    blocks = ws.blocks(place)
     if start >= len(blocks):
         raise Failure(f"blockStart is past the end: there are {len(blocks)} blocks, counted from 0.")
-    lead = next((at for at in range(start, 0, -1) if blocks[at - 1].kind != "l" and not blocks[at - 1].blank), 0)
-    stop = start + min(limit or MAX_WINDOW_BLOCKS, MAX_WINDOW_BLOCKS)
-    texts: list[str] = []
-    size = 0
-    for text in itertools.islice(views(blocks[lead:stop]), start - lead, None):
-        size += len(text.encode()) + 2
-        room -= weight(text) + 2 + 70 * with_ids
-        if size > MAX_WINDOW_BYTES and not texts:
-            block = blocks[start].id
-            raise Failure(f"Block {start} is over 256 KiB. block get_children(id={block} ) reads it in parts.")
-        if texts and (room < 0 or size > MAX_WINDOW_BYTES):
-            break
-        texts.append(text)
+    texts = fitting_views(blocks, start, limit, room, 70 if with_ids else 0)
     end = start + len(texts)
     seen = list(walk(blocks[start:end]))
     result: Data = {"complexBlocks": dict(Counter(block.kind for block in seen if block.kind in COMPLEX))}
@@ -6063,19 +6249,34 @@ def window(ws: Call, place: Place, start: int, limit: int, room: int, *, with_id
     return {**result, "markdown": "\n\n".join(filter(None, texts))}
 
 
+def fitting_views(blocks: Sequence[Block], start: int, limit: int, room: int, overhead: int) -> list[str]:
+    """The views from `start` on that fit in a window. Lists just before it decide the marker of a list in it."""
+    lead = next((at for at in range(start, 0, -1) if blocks[at - 1].kind != "l" and not blocks[at - 1].blank), 0)
+    stop = start + min(limit or MAX_WINDOW_BLOCKS, MAX_WINDOW_BLOCKS)
+    texts: list[str] = []
+    size = 0
+    for text in itertools.islice(views(blocks[lead:stop]), start - lead, None):
+        size += len(text.encode()) + 2
+        room -= weight(text) + 2 + overhead
+        if size > MAX_WINDOW_BYTES and not texts:
+            block = blocks[start].id
+            raise Failure(f"Block {start} is over 256 KiB. block get_children(id={block} ) reads it in parts.")
+        if texts and (room < 0 or size > MAX_WINDOW_BYTES):
+            break
+        texts.append(text)
+    return texts
+
+
 def outline(ws: Workspace, place: Place, *, with_ids: bool) -> list[Data]:
-    parent, start, end = ws.extent(place)
-    query = (
-        "SELECT def_block_id AS id, count(DISTINCT block_id) AS n FROM refs WHERE "
-        f"def_block_root_id='{place.id}' GROUP BY 1"
-    )
-    cited = {row["id"]: row["n"] for row in ws.select(query)}
+    citing = f"FROM refs WHERE def_block_root_id='{place.id}' GROUP BY 1"
+    counts = ws.select(f"SELECT def_block_id AS id, count(DISTINCT block_id) AS n {citing}")
+    cited = {row["id"]: row["n"] for row in counts}
     rows = []
-    for heading in (block for block in walk(parent.children[start:end]) if block.kind == "h"):
-        holder, first, last = ws.extent(place._replace(block=heading.id))
-        backlinks = sum(cited.get(block.id, 0) for block in walk(holder.children[first:last])) if cited else 0
+    for heading in (block for block in walk(ws.blocks(place)) if block.kind == "h"):
+        section = ws.blocks(place._replace(block=heading.id))
+        backlinks = sum(cited.get(block.id, 0) for block in walk(section)) if cited else 0
         row = {"id": heading.id if with_ids else None, "level": f"h{heading.sub}", "content": plain(heading)}
-        rows.append({**row, "blocks": last - first - 1, "backlinks": backlinks})
+        rows.append({**row, "blocks": len(section) - 1, "backlinks": backlinks})
     return rows
 
 
@@ -6097,71 +6298,6 @@ def fs_write(ws: Call, path: Target, markdown: str, overwrite: bool = False, rev
     return edited(place)
 
 
-def body_extent(ws: Workspace, place: Place) -> tuple[Block, int, int]:
-    parent, start, end = ws.extent(place)
-    return parent, start + (bool(place.block) and parent.children[start].kind == "h"), end
-
-
-def body_of(ws: Workspace, place: Place) -> Sequence[Block]:
-    parent, start, end = body_extent(ws, place)
-    return parent.children[start:end]
-
-
-def with_section(ws: Draft, place: Place, level: int = 0) -> Place:
-    """Create the section that a place still lacks: at the end of its parent section, or of the note."""
-    if not place.heading:
-        return place
-    name, hashes = place.heading.lstrip("#").strip(), len(place.heading) - len(place.heading.lstrip("#"))
-    top, _, own = name.rpartition("/")
-    above = ws.headings(place.note, top.split("/")) if top else []
-    holder = place.note._replace(block=above[0] if len(above) == 1 else "")
-    level = level or (hashes if hashes > 1 else int(ws.block(holder).sub) + 1 if holder.block else 2)
-    heading = Block("h", str(min(level, 6)), spans=parse_inline(own if holder.block else name))
-    return place.note._replace(block=add_blocks(ws, holder, [heading])[0].id)
-
-
-def write_body(ws: Draft, place: Place, markdown: str) -> None:
-    fields, text = split_front_matter(clean_text(markdown)) if not place.block else ({}, clean_text(markdown))
-    parent, start, end = body_extent(ws, place)
-    title = plain(ws.block(place)) if place.block else last_title(place)
-    lead = rx(r"\s*#{1,6}[ \t]+(.*)\n?" if place.block else r"\s*#[ \t]+(.*)\n?").match(text)
-    first = next((block for block in parent.children[start:end] if not block.blank), Block("p"))
-    repeats = lead and (not place.block or ws.block(place).kind == "h") and named(lead[1].strip(), [title], str)
-    if lead and repeats and not (first.kind == "h" and named(plain(first), [title], str)):
-        text = text[lead.end() :]
-    rewrite_text(ws, place, (parent, start, end), text)
-    if fields:
-        tags = [tag for value in fields.pop("tags", []) for tag in value.split(",")]
-        attrs = {"custom-" + rx(r"[^a-z0-9]+").sub("-", name): ", ".join(values) for name, values in fields.items()}
-        attrs = {name: value for name, value in attrs.items() if (name, value) != ("custom-title", title)}
-        ws.set_attrs(place, checked_attrs(attrs))
-        retag(ws, place, tags, ())
-
-
-def rewrite_text(ws: Draft, place: Place, extent: tuple[Block, int, int], text: str) -> None:
-    """Make a range of blocks read as this text. Only the stretch that differs is parsed."""
-    parent, start, end = extent
-    texts = [each and each + "\n\n" for each in views(parent.children[start:end])]
-    text = text.strip("\n") + "\n\n"
-    head = tail = 0
-    offsets = [0, len(text)]
-    while head < len(texts) and text.startswith(texts[head], offsets[0]):
-        offsets[0] += len(texts[head])
-        head += 1
-    if head == len(texts) and not text[offsets[0] :].strip():
-        return
-    while tail < len(texts) - head and ("\n\n" + text[offsets[0] : offsets[1]]).endswith("\n\n" + texts[-1 - tail]):
-        offsets[1] -= len(texts[-1 - tail])
-        tail += 1
-    # One neighbour on each side is parsed too, since a list there may take in what is new.
-    first = next((at for at in range(head - 1, -1, -1) if texts[at]), 0)
-    last = next((at + 1 for at in range(len(texts) - tail, len(texts)) if texts[at]), len(texts))
-    middle = "".join([*texts[first:head], text[offsets[0] : offsets[1]], *texts[len(texts) - tail : last]])
-    ws.rewrite(
-        place, parent, start + first, start + last, ws.parse(middle, parent.children[start + first : start + last])
-    )
-
-
 @Action("fs.append", WRITE, "exact", common=True, example={"path": "/Work/@today", "markdown": "- [ ] Call Ana"})
 def fs_append(ws: Call, path: Target, markdown: str, revision: str = "") -> Data:
     """Add to the end of a note, section or daily note. Items and rows join a list or table that ends it."""
@@ -6172,37 +6308,6 @@ def fs_append(ws: Call, path: Target, markdown: str, revision: str = "") -> Data
     place = ws.materialise(path)
     add_blocks(ws, place, ws.parse(markdown), join=True)
     return edited(place)
-
-
-def add_blocks(
-    ws: Draft, place: Place, blocks: Sequence[Block], *, at_start: bool = False, join: bool = False
-) -> list[Block]:
-    """Add blocks at the end or the start of a note, a section or a container."""
-    holder = ws.block(place)
-    if holder.kind not in CONTAINERS and holder.kind != "h":
-        raise Failure(f"Block {holder.id} cannot hold blocks. block insert with previousID puts them after it.")
-    parent, start, end = body_extent(ws, place) if holder.kind == "h" else (holder, 0, len(holder.children))
-    while end > start and parent.children[end - 1].blank and parent.kind != "i":
-        end -= 1
-    last = parent.children[end - 1] if end > start else Block("p")
-    rows = view(blocks[0]) if join and last.kind == "t" and blocks and blocks[0].kind == "p" else ""
-    if rows and all(line.startswith("|") and line.endswith("|") for line in rows.split("\n")):
-        table = Reconciler([last], ws.mint).run(ws.parse(f"{view(last)}\n{rows}"))
-        ws.splice(place, parent, end - 1, end, table)
-        return table + (add_blocks(ws, place, blocks[1:]) if blocks[1:] else [])
-    if join and blocks and (last.kind, last.sub) == ("l", blocks[0].sub) and blocks[0].kind == "l":
-        joined = insert_blocks(ws, place, last, len(last.children), blocks[:1])
-        return joined + (add_blocks(ws, place, blocks[1:]) if blocks[1:] else [])
-    return insert_blocks(ws, place, parent, start if at_start else end, blocks)
-
-
-def insert_blocks(ws: Draft, place: Place, parent: Block, at: int, blocks: Sequence[Block]) -> list[Block]:
-    """Returns the blocks as they will stand, with their IDs."""
-    if not blocks:
-        raise Failure("There is no text to add.")
-    ws.rewrite(place, parent, at, at, blocks)
-    now = ws.block(place._replace(block=parent.id if parent.kind != "d" else ""))
-    return [block for block in now.children if block.id not in parent.index]
 
 
 class Edit(Record):
@@ -6232,9 +6337,8 @@ def fs_replace(
     """
     if (old is None) != (new is None) or (old is None) == (not edit):
         raise Failure("Give old and new, or edit=[{old, new}].")
-    edits = [(each.old, each.new, each.replace_all or replace_all) for each in edit or ()] or [
-        (old or "", new or "", replace_all)
-    ]
+    listed = [(each.old, each.new, each.replace_all or replace_all) for each in edit or ()]
+    edits = listed or [(old or "", new or "", replace_all)]
     if not all(clean_text(each[0]) for each in edits):
         raise Failure("old must not be empty. fs append adds text.")
     replacer = Replacer(edits, whole_word=whole_word, spare=recursive)
@@ -6264,6 +6368,10 @@ class Replacer:
         return re.compile(
             f"(?<!{letter})" * bool(before) + re.escape(old.replace("\xa0", " ")) + f"(?!{letter})" * bool(after)
         )
+
+    def occurrences(self, text: str) -> int:
+        """How many of the edits match somewhere in a text."""
+        return sum(bool(self.pattern(old).search(text.replace("\xa0", " "))) for old, _, _ in self.edits)
 
     def run(self, ws: Draft, place: Place) -> None:
         parent, start, end = ws.extent(place)
@@ -6318,52 +6426,41 @@ class Replacer:
             places = "; ".join(to_json(text[max(0, a - 25) : b + 25][:120]) for a, b in free[:4])
             return f"{quoted} matches {len(free)} times: {places}. Quote more of the text, or set replace_all."
         if skipped:
-            return (
-                f"{quoted} occurs only in complex blocks or IDs, which replace skips. The block and av "
-                "tools edit those."
-            )
+            return f"{quoted} occurs only in complex blocks or IDs, which replace skips. Use the block or av tool."
+        absent = f"{quoted} does not occur. It must match the text that fs read shows, Markdown included."
         wanted = set(words(old.casefold())) - {" "}
         best = max(text.split("\n"), key=lambda line: len(wanted.intersection(words(line.casefold()))))
-        near = wanted.intersection(words(best.casefold()))
-        hint = (
-            f" Nearest line: {to_json(shorten(best, 240, best.casefold().find(max(sorted(near), key=len))))}."
-            if near
-            else ""
-        )
-        return f"{quoted} does not occur. It must match the text that fs read shows, Markdown included.{hint}"
+        shared = sorted(wanted.intersection(words(best.casefold())))
+        if not shared:
+            return absent
+        return f"{absent} Nearest line: {to_json(shorten(best, 240, best.casefold().find(max(shared, key=len))))}."
 
 
 def replace_below(ws: Call, top: Place, replacer: Replacer) -> Data:
-    keys = [max(rx(r"\w+").findall(old) or [""], key=len) for old, _, _ in replacer.edits]
-    holds = " OR ".join(
-        sql_contains(column, key, case_sensitive=True) for key in keys for column in ("content", "markdown")
-    )
-    # The index only narrows the field. The notes themselves are read and edited.
-    planned = filter(None, map(ws.planned_place, [*ws.roots, *ws.spots]))
-    found = ws.notes_where(f"({holds}) AND {'1' if ws.spots else top.sql()}") if not top.block else [top]
-    places = [place for place in unique([*found, *planned]) if place.block or (top.holds(place) and not top.block)]
+    places = [top] if top.block else notes_holding(ws, top, [old for old, _, _ in replacer.edits])
     changed = 0
     for done, place in enumerate(places):
         ws.caller.progress(done, len(places))
         before = ws.root(place)
-        with contextlib.suppress(Missing):
-            replacer.run(ws, place) if any(
-                old in view(before).replace("\xa0", " ") for old, _, _ in replacer.edits
-            ) else None
+        if replacer.occurrences(view(before)):
+            with contextlib.suppress(Missing):
+                replacer.run(ws, place)
         changed += ws.root(place) is not before
-    patterns = [replacer.pattern(old) for old, _, _ in replacer.edits]
-    titles = [place.path for place in places if any(each.search(last_title(place)) for each in patterns)]
-    replacer.skipped["tags"] += sum(
-        bool(each.search(tag)) for p in places for tag in note_tags(ws.root(p)) for each in patterns
-    )
-    if not (replacer.replaced or titles or +replacer.skipped):
+    titles = [place.path for place in places if replacer.occurrences(last_title(place))]
+    replacer.skipped["tags"] += sum(replacer.occurrences(tag) for each in places for tag in note_tags(ws.root(each)))
+    spared = dict(+replacer.skipped)
+    if not (replacer.replaced or titles or spared):
         raise Failure(f"Nothing at or below {top.path} matches. The case must match too.")
-    return {
-        "notes": changed,
-        "replaced": replacer.replaced,
-        "spared": dict(+replacer.skipped),
-        "matchingTitles": titles,
-    }
+    return {"notes": changed, "replaced": replacer.replaced, "spared": spared, "matchingTitles": titles}
+
+
+def notes_holding(ws: Draft, top: Place, texts: Sequence[str]) -> list[Place]:
+    """The notes that may hold one of some texts. The index only narrows the field: the notes themselves are read."""
+    keys = [max(rx(r"\w+").findall(text) or [""], key=len) for text in texts]
+    holds = (sql_contains(column, key, case_sensitive=True) for key in keys for column in ("content", "markdown"))
+    indexed = ws.notes_where(f"({' OR '.join(holds)}) AND {'1' if ws.spots else top.sql()}")
+    planned = filter(None, map(ws.planned_place, [*ws.roots, *ws.spots]))
+    return list(filter(top.holds, unique([*indexed, *planned])))
 
 
 @Action("fs.search", common=True, example={"query": "budget"})
@@ -6391,16 +6488,13 @@ def fs_search(
     source = "CASE type WHEN 'i' THEN substr(markdown,1,instr(markdown||char(10),char(10))-1) ELSE markdown END"
     styled = f"({matches('content')} OR NOT instr(markdown,'{{: '))"
     hits = (
-        f"SELECT DISTINCT {ROW}, CASE WHEN {matches('markdown')} THEN {source} ELSE content END AS "
-        "body FROM blocks WHERE "
-        f"{scope_sql(ws, path)} AND ({markers}type IN {LEAVES}) AND ({matches('content')} OR "
-        f"{matches('markdown')} AND {styled})"
+        f"SELECT DISTINCT {ROW}, CASE WHEN {matches('markdown')} THEN {source} ELSE content END AS body "
+        f"FROM blocks WHERE {scope_sql(ws, path)} AND ({markers}type IN {LEAVES}) "
+        f"AND ({matches('content')} OR {matches('markdown')} AND {styled})"
     )
     lines = r"""json_each('['||replace(replace(json_quote(body),'\\','\u005c'),'\n','","')||']')"""
-    found = (
-        f"SELECT root_id, box, hit.path AS path, hpath, value AS line FROM ({hits}) hit, {lines} WHERE "
-        f"{matches('value')}"
-    )
+    columns = "root_id, box, hit.path AS path, hpath, value AS line"
+    found = f"SELECT {columns} FROM ({hits}) hit, {lines} WHERE {matches('value')}"
     result = index_page(ws, f"{found} ORDER BY box, hpath", page, page_size, "matches")
     for row in result["matches"]:
         line = unescape(rx(ATTRIBUTE_LIST).sub("", row["line"])).replace(ZERO_WIDTH, "")
@@ -6414,10 +6508,8 @@ def fs_reorder(ws: Call, path: Folder, ordered_paths: list[Note]) -> Data:
     if not path.box:
         raise Failure("Notes are ordered within a notebook or a note, not at /.")
     everything = [place for place, _ in ws.listing(path)]
-    wanted, given = (
-        Counter(each.note for each in everything if ws.visible(each)),
-        Counter(each.note for each in ordered_paths),
-    )
+    wanted = Counter(each.note for each in everything if ws.visible(each))
+    given = Counter(each.note for each in ordered_paths)
     if wanted != given:
         lacking, extra = (
             shorten(", ".join(each.path for each in some), 600) or "none" for some in (wanted - given, given - wanted)
@@ -6452,7 +6544,7 @@ def fs_mv(ws: Call, from_: Note, to: str) -> Data:
     return {"id": from_.id, "path": ws.move_note(from_, parent, title).path}
 
 
-# ---- search ----------------------------------------------------------------------------------------------------------
+# ---- search: text ----------------------------------------------------------------------------------------------------
 
 SEARCH_TYPES = {kind.removeprefix("Node").lower(): code for kind, code in KINDS.items()}
 SEARCH_TYPES.update(embedblock="query_embed", databaseblock="av", audioblock="audio", videoblock="video")
@@ -6501,44 +6593,63 @@ def search_fulltext(
     if method == 2:
         return search_query_sql(ws, query, page, page_size)
     order = SORT_NAMES.get(sort_by, -1) if sort_by else order_by
-    kinds = [SEARCH_TYPES.get(name.lower(), "") for name, wanted in (types or {}).items() if wanted] + (
-        type_shortcodes or []
-    )
-    if method > 3 or not 0 <= order <= 7 or not query.strip() or not NODE_TYPES.keys() >= set(kinds):
-        raise Failure(
-            f"Give a query; method 0 to 3; orderBy 0 to 7 or sortBy {', '.join(SORT_NAMES)}; types from "
-            "siyuan://schema."
-        )
-    conditions = [
-        f"type IN {sql_list(kinds or ('d', *LEAVES))}",
-        "content != ''",
-        scope_sql(ws, path),
-        scope_sql(ws, parent_id),
-    ]
-    conditions += [f"({' OR '.join(each.sql() for each in paths)})"] if paths else []
-    conditions += [f"NOT {each.sql()}" for each in exclude or ()]
-    conditions += [] if has_tags is None else [f"tag {'!=' if has_tags else '='} ''"]
-    terms = search_words(query) if method == 0 else [query]
-    for every in (True, False) if len(terms) > 1 else (False,):
-        found = fulltext_sql(terms, method, " AND ".join(conditions), every=every)
-        result = index_page(ws, f"{found} ORDER BY {SEARCH_ORDERS[order]}, hpath", page, page_size)
-        if result["total"]:
-            break
+    if method > 3 or not 0 <= order <= 7 or not query.strip():
+        raise Failure(f"Give a query; method 0 to 3; orderBy 0 to 7 or sortBy {', '.join(SORT_NAMES)}.")
+    kinds, terms = chosen_kinds(types, type_shortcodes or ()), search_words(query) if method == 0 else [query]
+    conditions = [f"type IN {sql_list(kinds or ('d', *LEAVES))}", "content != ''"]
+    conditions += [scope_sql(ws, path), scope_sql(ws, parent_id), *folders_sql(paths or (), exclude or ())]
+    if has_tags is not None:
+        conditions.append("tag != ''" if has_tags else "tag = ''")
+    result = fulltext_page(ws, terms, method, " AND ".join(conditions), order, page, page_size)
     if not (result["total"] or method or kinds or parent_id or has_tags):
         scopes = [[path or Place()], paths or [Place()]]
         result["databases"] = database_hits(ws, terms, scopes, exclude or []) or None
-    if result["total"] and len(terms) > 1 and not every:
-        ws.warn("No note holds all the words; these hold some.")
-    rows = [row for rows in by_note(result["blocks"]).values() for row in rows]
-    headings = heading_paths(ws, [row["id"] for row in rows])
-    for row in rows:
-        at = min(
-            (at for at in (row["content"].casefold().find(term.casefold()) for term in terms) if at >= 0), default=0
-        )
-        row.update(content=shorten(row["content"], 280, at), heading=headings.get(row["id"]), rank=None, words=None)
+    rows = as_hits(ws, result["blocks"], terms)
     if context != "none" or context_blocks:
         add_context(ws, rows, context == "section", context_blocks)
     return {**result, "blocks": rows}
+
+
+def chosen_kinds(types: Data | None, codes: Iterable[str] = ()) -> list[str]:
+    """Block kinds, from SiYuan's {"heading": true} and from their short codes."""
+    kinds = [*(SEARCH_TYPES.get(name.lower(), name) for name, wanted in (types or {}).items() if wanted), *codes]
+    unknown = [kind for kind in kinds if kind not in NODE_TYPES]
+    if unknown:
+        raise Failure(f"{shorten(unknown[0], 60)!r} is no block type. The resource siyuan://schema lists the types.")
+    return kinds
+
+
+def folders_sql(inside: Sequence[Place], outside: Sequence[Place]) -> list[str]:
+    either = [f"({' OR '.join(each.sql() for each in inside)})"] if inside else []
+    return either + [f"NOT {each.sql()}" for each in outside]
+
+
+def fulltext_page(
+    ws: Call, terms: Sequence[str], method: int, conditions: str, order: int, page: int, page_size: int
+) -> Data:
+    """Hits in the notes that hold every term or, if no note does, in those that hold some."""
+
+    def hits(*, every: bool) -> Data:
+        found = fulltext_sql(terms, method, conditions, every=every)
+        return index_page(ws, f"{found} ORDER BY {SEARCH_ORDERS[order]}, hpath", page, page_size)
+
+    result = hits(every=len(terms) > 1)
+    if len(terms) > 1 and not result["total"]:
+        result = hits(every=False)
+        if result["total"]:
+            ws.warn("No note holds all the words; these hold some.")
+    return result
+
+
+def as_hits(ws: Workspace, found: Iterable[Data], terms: Sequence[str]) -> list[Data]:
+    """Rows by note, each with its heading path and cut to the neighbourhood of a term."""
+    rows = [row for rows in by_note(found).values() for row in rows]
+    headings = heading_paths(ws, [row["id"] for row in rows])
+    for row in rows:
+        places = (row["content"].casefold().find(term.casefold()) for term in terms)
+        first = min((at for at in places if at >= 0), default=0)
+        row.update(content=shorten(row["content"], 280, first), heading=headings.get(row["id"]), rank=None, words=None)
+    return rows
 
 
 def search_words(query: str) -> list[str]:
@@ -6557,9 +6668,8 @@ def database_hits(
 
     hits = []
     for database, place in ws.databases():
-        if all(any(each.holds(place) for each in scope) for scope in scopes) and not any(
-            each.holds(place) for each in exclude
-        ):
+        in_scope = all(any(each.holds(place) for each in scope) for scope in scopes)
+        if in_scope and not any(each.holds(place) for each in exclude):
             table = Table(ws, database)
             readers = [table.reader(column) for column in database.columns if column["type"] in CODECS]
             rows = [id for id in table.ids if holds_all(" ".join(cell_text(read(id) or "") for read in readers))]
@@ -6574,10 +6684,8 @@ def fulltext_sql(terms: Sequence[str], method: int, conditions: str, *, every: b
         return f"SELECT id AS hit, rank FROM blocks_fts WHERE blocks_fts MATCH {match}"
 
     if method == 3:
-        return (
-            f"SELECT {ROW}, content, 0 AS rank, 0 AS words FROM blocks WHERE {conditions} AND "
-            f"{sql_matches('content', terms[0])} GROUP BY id"
-        )
+        matching = f"{conditions} AND {sql_matches('content', terms[0])}"
+        return f"SELECT {ROW}, content, 0 AS rank, 0 AS words FROM blocks WHERE {matching} GROUP BY id"
     depths = itertools.accumulate({"(": 1, ")": -1}.get(char, 0) for char in rx(r'"[^"]*"').sub("", terms[0]))
     if method == 1 and min(depths, default=0) < 0:  # it would reach columns that are not searched
         raise Failure("The parentheses in the query do not balance.")
@@ -6660,16 +6768,16 @@ def search_query_sql(ws: Call, stmt: str, page: int = 1, page_size: int = 0) -> 
     return {"count": len(rows[:size]), "next": more, "rows": Rows(dict(zip(names, row)) for row in rows[:size])}
 
 
+# ---- search: tasks, links, tags and notes ----------------------------------------------------------------------------
+
+
 def moment_stamp(text: str, *, end: bool = False) -> str:
     """A date, or a span back from now such as 7d, in the index's format."""
-    span = rx(r"([0-9]{1,4}) ?([hdw])[a-z]*").fullmatch(
-        {"today": "0d", "yesterday": "1d"}.get(text.lower(), text.lower())
-    )
+    words = text.strip().lower()
+    span = rx(r"([0-9]{1,4}) ?([hdw])[a-z]*").fullmatch({"today": "0d", "yesterday": "1d"}.get(words, words))
     if span:
-        stamp, timed = (
-            timestamp(clock() - int(span[1]) * {"h": 3_600, "d": 86_400, "w": 604_800}[span[2]]),
-            span[2] == "h",
-        )
+        seconds = int(span[1]) * {"h": 3_600, "d": 86_400, "w": 604_800}[span[2]]
+        stamp, timed = timestamp(clock() - seconds), span[2] == "h"
     else:
         try:
             moment, timed = parse_moment(text)
@@ -6680,10 +6788,8 @@ def moment_stamp(text: str, *, end: bool = False) -> str:
 
 
 def tasks_sql(condition: str) -> str:
-    return (
-        f"SELECT {ROW}, fcontent AS content, updated FROM blocks WHERE type='i' AND subtype='t' AND "
-        f"{condition} GROUP BY id"
-    )
+    tasks = f"type='i' AND subtype='t' AND {condition}"
+    return f"SELECT {ROW}, fcontent AS content, updated FROM blocks WHERE {tasks} GROUP BY id"
 
 
 @Action("search.digest", common=True, example={"since": "7d"})
@@ -6698,45 +6804,33 @@ def search_digest(ws: Call, since: str, until: str = "", path: Folder = Place())
     within = f"updated BETWEEN '{first}' AND '{last}' AND {path.sql()}"
     changed = f"FROM blocks WHERE {within} AND type IN {LEAVES} AND content != ''"
     days = f"name LIKE 'custom-dailynote-%' AND value BETWEEN '{first[:8]}' AND '{last[:8]}' AND {path.sql()}"
-    notes, total = ws.select_page(
-        f"SELECT root_id, count(DISTINCT id) AS blocks {changed} GROUP BY 1 ORDER BY max(updated) DESC", 100
-    )
-    prose = (
-        f"SELECT {ROW}, content {changed} AND root_id IN {sql_list(note['root_id'] for note in notes)} "
-        "AND parent_id NOT IN "
-    )
-    prose += f"(SELECT id FROM blocks WHERE subtype='t' AND root_id IN {sql_list(note['root_id'] for note in notes)})"
-    texts = by_note(
-        ws.select(
-            f"SELECT * FROM (SELECT *, row_number() OVER (PARTITION BY root_id) AS n FROM ({prose})) WHERE n < 30"
-        )
-    )
-    places = {place.id: place for place in ws.notes_where(f"id IN {sql_list(note['root_id'] for note in notes)}")}
-    result: Data = {
-        "since": readable_time(first),
-        "changedNotes": total,
-        "dailyNotes": [each.path for each in ws.notes_where(days, "attributes")],
-    }
-    result["notes"] = [
-        {
-            "path": places[id].path,
-            "changed": count,
-            "text": shorten(
-                " / ".join(unique(row["content"] for row in texts.get(id, ()))), max(80, 5_000 // len(notes))
-            ),
-        }
-        for id, count in ((note["root_id"], note["blocks"]) for note in notes)
-        if id in places
-    ]
-    for name, condition in (
-        ("open", f"NOT {TASK_DONE} AND root_id IN (SELECT root_id {changed})"),
-        ("finished", f"{TASK_DONE} AND {within}"),
-    ):
+    notes, total = changed_notes(ws, changed)
+    daily = [each.path for each in ws.notes_where(days, "attributes")]
+    result: Data = {"since": readable_time(first), "changedNotes": total, "dailyNotes": daily, "notes": notes}
+    still_open = f"NOT {TASK_DONE} AND root_id IN (SELECT root_id {changed})"
+    for name, condition in (("open", still_open), ("finished", f"{TASK_DONE} AND {within}")):
         rows, result[f"{name}Total"] = ws.select_page(f"{tasks_sql(condition)} ORDER BY hpath, created", 200)
         result[f"{name}Tasks"] = [pick(row, "content root_id path") for row in ws.shown_rows(rows)]
     if total > 100 or max(result["openTotal"], result["finishedTotal"]) > 200:
         ws.warn("The lists stop at 100 notes and 200 tasks. document list and search tasks page through all.")
     return result
+
+
+def changed_notes(ws: Workspace, changed: str) -> tuple[list[Data], int]:
+    """The latest notes that hold the blocks of a FROM clause, each with some of that text, and their total."""
+    latest = f"SELECT root_id, count(DISTINCT id) AS blocks {changed} GROUP BY 1 ORDER BY max(updated) DESC"
+    counts, total = ws.select_page(latest, 100)
+    ids = sql_list(row["root_id"] for row in counts)
+    tasks = f"SELECT id FROM blocks WHERE subtype='t' AND root_id IN {ids}"
+    prose = f"SELECT {ROW}, content {changed} AND root_id IN {ids} AND parent_id NOT IN ({tasks})"
+    numbered = f"SELECT *, row_number() OVER (PARTITION BY root_id) AS n FROM ({prose})"
+    texts = by_note(ws.select(f"SELECT * FROM ({numbered}) WHERE n < 30"))
+    paths = {place.id: place.path for place in ws.notes_where(f"id IN {ids}")}
+    notes = []
+    for id, count in ((row["root_id"], row["blocks"]) for row in counts if row["root_id"] in paths):
+        text = " / ".join(unique(row["content"] for row in texts.get(id, ())))
+        notes.append({"path": paths[id], "changed": count, "text": shorten(text, max(80, 5_000 // len(counts)))})
+    return notes, total
 
 
 @Action("search.tasks", common=True, via=IN_NOTEBOOK)
@@ -6793,31 +6887,23 @@ def search_refs(ws: Call, id: Part | None = None, k: str = "", page: int = 1, pa
     if id and not k:
         return search_get_backlinks(ws, id, page=page, page_size=page_size)
     matching = " OR ".join(sql_contains(column, k) for column in ("content", "name", "alias"))
-    return blocks_page(
-        ws,
-        f"type IN {('d', *LEAVES)} AND ({matching}) AND id != '{id.block_id if id else ''}'",
-        page,
-        page_size,
-    )
+    others = f"id != '{id.block_id if id else ''}'"
+    return blocks_page(ws, f"type IN {('d', *LEAVES)} AND ({matching}) AND {others}", page, page_size)
 
 
 @Action("search.list_invalid_refs")
 def search_list_invalid_refs(ws: Call, page: int = 1, page_size: int = 32) -> Data:
     """The blocks that refer to something that no longer exists."""
-    broken = (
-        f"SELECT block_id FROM main.refs WHERE {ws.policy.sql('path')} AND def_block_id NOT IN (SELECT "
-        "id FROM main.blocks)"
-    )
+    gone = "def_block_id NOT IN (SELECT id FROM main.blocks)"
+    broken = f"SELECT block_id FROM main.refs WHERE {ws.policy.sql('path')} AND {gone}"
     return blocks_page(ws, f"id IN ({broken})", page, page_size)
 
 
 def tagged(tag: str, *, with_children: bool) -> str:
     """The condition for rows of `spans` that are this tag."""
     tag = tag_label(tag)
-    return (
-        f"type LIKE '%tag%' AND (content={sql_text(tag)} OR {int(with_children)} AND "
-        f"instr(content,{sql_text(tag + '/')})=1)"
-    )
+    below = f"{int(with_children)} AND instr(content,{sql_text(tag + '/')})=1"
+    return f"type LIKE '%tag%' AND (content={sql_text(tag)} OR {below})"
 
 
 @Action("search.by_tag")
@@ -6867,15 +6953,15 @@ def search_semantic(ws: Call, query: str, path: Folder = Place(), page_size: int
     if not ws.kernel.read("ai/embeddingStat").get("enabled"):
         raise Failure("Semantic search is switched off in SiYuan (Settings, AI). search fulltext works without it.")
     scope = {"paths": ["/".join((path.box, *path.ids))]} if path.box else {}
-    hits = ws.kernel.read("search/semanticSearchBlock", query=query, pageSize=min(4 * page_size, 400), **scope)[
-        "blocks"
-    ]
-    order = {block["id"]: at for at, block in enumerate(hits or ())}
+    found = ws.kernel.read("search/semanticSearchBlock", query=query, pageSize=min(4 * page_size, 400), **scope)
+    order = {block["id"]: at for at, block in enumerate(found["blocks"] or ())}
     rows = blocks_page(ws, f"id IN {sql_list(order)} AND content != ''", 1, 400)["blocks"]
     if not rows:
         ws.warn("No hits. SiYuan's embedding index may be empty, or its provider unreachable.")
     return {"blocks": sorted(rows, key=lambda row: order[row["id"]])[:page_size]}
 
+
+# ---- search: find_replace --------------------------------------------------------------------------------------------
 
 REPLACE_MARKS = {
     "inline-math": "inlineMath",
@@ -6886,6 +6972,39 @@ REPLACE_MARKS = {
 }
 REPLACE_ATTRS = {"aHref": "data-href", "aTitle": "data-title", "imgSrc": "src", "imgText": "alt", "imgTitle": "title"}
 REPLACE_BLOCKS = {"c": "codeBlock", "m": "mathBlock", "html": "htmlBlock"}
+REPLACE_TYPES = unique(
+    [
+        "text",
+        "docTitle",
+        *(REPLACE_MARKS.get(mark, mark) for mark in (*WRAPPING_MARKS, *ATOMIC_MARKS[1:], "inline-memo")),
+        *REPLACE_ATTRS,
+        *REPLACE_BLOCKS.values(),
+    ]
+)
+
+
+class Reach(NamedTuple):
+    """Where find_replace may change text: in which of REPLACE_TYPES, and which kinds of block. Empty means all."""
+
+    types: set[str]
+    kinds: Sequence[str]
+
+    def mapped(self, block: Block, change: Callable[[str], str]) -> Block:
+        if block.kind in CONTAINERS:
+            children = tuple(self.mapped(child, change) for child in block.children)
+            return block if children == block.children else block.but(children=children)
+        if self.kinds and block.kind not in self.kinds:
+            return block
+        if REPLACE_BLOCKS.get(block.kind) in (self.types or ("codeBlock", "mathBlock")):
+            return block if change(block.text) == block.text else block.but(text=change(block.text))
+        return map_spans(block, lambda span: self.mapped_span(span, change))
+
+    def mapped_span(self, span: Span, change: Callable[[str], str]) -> Span:
+        names = {REPLACE_MARKS.get(mark, mark) for mark in span.marks} or {"text"}
+        attrs = [attr for name, attr in REPLACE_ATTRS.items() if name in self.types and span.get(attr)]
+        fixed = "img" in names or span.get("data-subtype") == "d" or (self.types and not names & self.types)
+        text = span.text if fixed else change(span.text)
+        return span._replace(text=text).having({attr: change(span.get(attr)) for attr in attrs})
 
 
 @Action("search.find_replace", WRITE, "exact", ignores="order_by group_by", example={"ids": ["/Work/Plan"]})
@@ -6906,98 +7025,45 @@ def search_find_replace(
     """
     if not k or not (ids or paths) or method not in (0, 3):
         raise Failure("Give k, the ids or paths to replace in, and method 0 (text) or 3 (regular expression).")
+    reach = Reach({name for name, wanted in (replace_types or {}).items() if wanted}, chosen_kinds(types))
+    if not reach.types.issubset(REPLACE_TYPES):
+        raise Failure(f"replaceTypes holds an unknown name. It takes: {', '.join(REPLACE_TYPES)}.")
     places = ids or ws.notes_where(" OR ".join(each.sql() for each in paths or ()))
-    chosen = {name for name, wanted in (replace_types or {}).items() if wanted}
-    kinds = {SEARCH_TYPES.get(name.lower()) for name, wanted in (types or {}).items() if wanted}
-
-    known = unique(
-        ["text", "docTitle", *(REPLACE_MARKS.get(mark, mark) for mark in (*WRAPPING_MARKS, *ATOMIC_MARKS[1:]))]
-    )
-    known += ["inlineMemo", *REPLACE_ATTRS, *REPLACE_BLOCKS.values()]
-    if None in kinds or not chosen.issubset(known):
-        raise Failure(f"types or replaceTypes holds an unknown name. replaceTypes takes: {', '.join(known)}.")
-
-    def mapped(block: Block, change: Callable[[str], str]) -> Block:
-        def in_span(span: Span) -> Span:
-            names = {REPLACE_MARKS.get(mark, mark) for mark in span.marks} or {"text"}
-            attrs = {
-                attr: change(span.get(attr))
-                for name, attr in REPLACE_ATTRS.items()
-                if name in chosen and span.get(attr)
-            }
-            fixed = "img" in names or span.get("data-subtype") == "d" or (chosen and not names & chosen)
-            return span._replace(text=span.text if fixed else change(span.text)).having(attrs)
-
-        if block.kind in CONTAINERS:
-            children = tuple(mapped(child, change) for child in block.children)
-            return block if children == block.children else block.but(children=children)
-        if block.kind in REPLACE_BLOCKS and (
-            REPLACE_BLOCKS[block.kind] in chosen or (not chosen and block.kind != "html")
-        ):
-            return (
-                block
-                if change(block.text) == block.text or (kinds and block.kind not in kinds)
-                else block.but(text=change(block.text))
-            )
-        return block if kinds and block.kind not in kinds else map_spans(block, in_span)
-
+    # The texts are gathered first, so that a regular expression runs once, on all of them.
     texts = {last_title(place): "" for place in places}
     for place in places:
-        mapped(ws.block(place), lambda text: texts.setdefault(text, "") or text)
+        reach.mapped(ws.block(place), lambda text: texts.setdefault(text, "") or text)
     results = dict(zip(texts, regex_replace(k, r, list(texts)) if method else (text.replace(k, r) for text in texts)))
     for place in places:
-        block = mapped(ws.block(place), lambda text: results.get(text, text))
+        block = reach.mapped(ws.block(place), lambda text: results.get(text, text))
         if block is not ws.block(place):
             ws.set_block(place, block)
-        if "docTitle" in chosen and not place.block and results[last_title(place)] != last_title(place):
+        if "docTitle" in reach.types and not place.block and results[last_title(place)] != last_title(place):
             ws.move_note(ws.current(place) or place, place.parent, clean_title(results[last_title(place)]))
     return {"searched": len(places)}
 
 
-def regex_replace(pattern: str, replacement: str, texts: Sequence[str]) -> list[str]:
-    """Python's engine can take for ever, and cannot be interrupted, so it runs in a process that can be ended."""
-    import subprocess
-
-    program = "import json,re,sys; p,r,t=json.load(sys.stdin); json.dump([re.sub(p,r,x) for x in t],sys.stdout)"
-    replacement = rx(r"\$\{?(\d+)\}?").sub(r"\\g<\1>", replacement.replace("\\", "\\\\"))
-    job = json.dumps([pattern, replacement, texts])
-    try:
-        done = subprocess.run(
-            [sys.executable, "-I", "-S", "-c", program],
-            input=job,
-            capture_output=True,
-            text=True,
-            timeout=5,
-            check=True,
-        )
-    except subprocess.TimeoutExpired:
-        raise Failure("The regular expression ran for over 5 s. Simplify it.") from None
-    except subprocess.CalledProcessError as error:
-        raise Failure(f"The regular expression is not valid: {error.stderr.strip().splitlines()[-1]}.") from None
-    return list(json.loads(done.stdout))
+# ---- search: assets --------------------------------------------------------------------------------------------------
 
 
 @Action("search.search_assets")
 def search_assets(ws: Call, k: str = "", exts: list[str] | None = None, page: int = 1, page_size: int = 50) -> Data:
     """Assets by name, and by extension."""
     endings = tuple("." + ext.lstrip(".").lower() for ext in exts or ()) or ""
-    paths = [
-        path
-        for path in files_below(ws, "assets")
-        if k.casefold() in path[7:].casefold() and path.lower().endswith(endings)
-    ]
-    rows, more = paged(ws.visible_assets([path for path in paths if path != "assets/ocr-texts.json"]), page, page_size)
+    paths = [path for path in files_below(ws, "assets") if path != "assets/ocr-texts.json"]
+    matching = [path for path in paths if k.casefold() in path[7:].casefold() and path.lower().endswith(endings)]
+    rows, more = paged(ws.visible_assets(matching), page, page_size)
     return {**more, "assets": rows}
 
 
 def files_below(ws: Workspace, folder: str) -> list[str]:
     """The files in a folder under data/, at any depth."""
-    entries = [
-        (f"{folder}/{each['name']}", each["isDir"])
-        for each in ws.kernel.list_folder(f"/data/{folder}")
-        if each["name"][0] != "."
-    ]
-    return sorted(path for name, is_folder in entries for path in (files_below(ws, name) if is_folder else [name]))
+    paths = []
+    for entry in ws.kernel.list_folder(f"/data/{folder}"):
+        path = f"{folder}/{entry['name']}"
+        if not entry["name"].startswith("."):
+            paths += files_below(ws, path) if entry["isDir"] else [path]
+    return sorted(paths)
 
 
 @Action("search.fulltext_asset_content")
@@ -7084,15 +7150,14 @@ def batch_run(ws: Call, steps: list[Step]) -> Data:
         error = str(failure)
     if error and rows[0]["status"] == "failed" and not (ws.commit and ws.commit.file):
         raise Failure(error)
-    counts = Counter(row["status"] for row in rows)
-    notable = [
-        row for row in rows if len(rows) <= 12 or row["status"] not in ("applied", "planned") or "markdown" in row
-    ]
-    return {
-        **({"error": error} if error else {}),
-        **{name.replace(" run", "Run"): n for name, n in counts.items()},
-        "steps": notable,
-    }
+    return {"error": error, **batch_report(rows)} if error else batch_report(rows)
+
+
+def batch_report(rows: Sequence[Data]) -> Data:
+    """The counts by status. Of a long batch, only the reads and the steps that went wrong are listed."""
+    counts = Counter(row["status"].replace("not run", "notRun") for row in rows)
+    notable = [row for row in rows if row["status"] not in ("applied", "planned") or "markdown" in row]
+    return {**counts, "steps": rows if len(rows) <= 12 else notable}
 
 
 def checked_step(ws: Call, number: int, step: Step) -> tuple[Action, Data]:
@@ -7233,6 +7298,22 @@ def ids_in_use(ws: Draft) -> list[str]:
 
 def saved_copies(ws: Call, place: Place) -> dict[str, str]:
     """SiYuan's own copies of a note, newest first: version to file. A removed note is found by its title."""
+    copies = {}
+    for file in sorted({*indexed_copies(ws, place), *latest_copies(ws, place)}, reverse=True):
+        _, _, version, box, path = file.split("/", 4)
+        was = place_of_file(box, path)
+        if ws.visible(was) and (is_removed_note(ws, place, was, file) if place.absent else was.id == place.id):
+            copies[version] = file
+    return copies
+
+
+def is_removed_note(ws: Workspace, place: Place, was: Place, file: str) -> bool:
+    if len(place.absent) > 1 or was.parent.id != place.id or ws.locate(was.id):
+        return False
+    return caseless(place.absent[0]) == caseless(saved_note(ws, file).root.attrs.get("title", ""))
+
+
+def indexed_copies(ws: Call, place: Place) -> list[str]:
     search = {"query": place.absent[-1], "type": 0} if place.absent else {"query": place.id, "type": 3}
     stamps: list[str] = []
     for page in range(1, 9):
@@ -7242,28 +7323,16 @@ def saved_copies(ws: Call, place: Place) -> dict[str, str]:
             break
     else:
         ws.warn("Only the newest 256 versions are listed. SiYuan's Data History has the rest.")
-    files = [
-        item["path"]
-        for at in stamps
-        for item in ws.kernel.read("history/getHistoryItems", created=at, **search)["items"]
-    ]
-    for folder in sorted(each["name"] for each in ws.kernel.list_folder("/history"))[
-        -4:
-    ]:  # (kernel: its index lags 3 s)
-        inside = "/".join(("/history", folder, place.box, *(place.ids if place.absent else place.ids[:-1])))
-        files += [f"{inside}/{each['name']}" for each in ws.kernel.list_folder(inside) if each["name"].endswith(".sy")]
-    copies = {}
-    for file in sorted(set(files), reverse=True):
-        _, _, folder, box, path = ("/" + file.lstrip("/")).split("/", 4)
-        was = place_of_file(box, path)
-        if was.id == place.id and not place.absent:
-            wanted = True
-        else:
-            wanted = len(place.absent) == 1 and was.parent.id == place.id and ws.visible(was) and not ws.locate(was.id)
-            wanted = wanted and bool(named(place.absent[0], [saved_note(ws, file).root.attrs.get("title", "")], str))
-        if wanted and ws.visible(was):
-            copies[folder] = "/" + file.lstrip("/")
-    return copies
+    replies = (ws.kernel.read("history/getHistoryItems", created=stamp, **search) for stamp in stamps)
+    return ["/" + item["path"].lstrip("/") for reply in replies for item in reply["items"]]
+
+
+def latest_copies(ws: Workspace, place: Place) -> Iterator[str]:
+    """(kernel: the index of its history lags by 3 s, so the newest folders are looked into)"""
+    for version in sorted(each["name"] for each in ws.kernel.list_folder("/history"))[-4:]:
+        folder = "/".join(("/history", version, place.box, *(place.ids if place.absent else place.ids[:-1])))
+        names = (each["name"] for each in ws.kernel.list_folder(folder))
+        yield from (f"{folder}/{name}" for name in names if name.endswith(".sy"))
 
 
 def saved_note(ws: Workspace, file: str) -> Stored:
@@ -7286,11 +7355,8 @@ def history_restore(ws: Call, path: NewNote, version: str) -> Data:
         place = restore_removed(ws, path.note, file)
     else:
         place, now, saved = path, ws.root(path), saved_note(ws, file).root
-        same = [
-            now.index[each.id][0] if each.id in now.index and same_tree(each, now.index[each.id][0]) else each
-            for each in saved.children
-        ]
-        ws.set_root(place, now.but(children=same))
+        pairs = ((old, now.find(old.id)) for old in saved.children)
+        ws.set_root(place, now.but(children=[own if own and same_tree(old, own) else old for old, own in pairs]))
     for id in ids_in_use(ws):  # such a block has moved to another note, where it keeps its ID
         holder = found_place(ws, id)
         ws.set_root(holder, substitute(ws.root(holder), {id: [with_new_ids(ws.block(holder), ws.mint)]}))
@@ -7306,16 +7372,16 @@ def restore_removed(ws: Call, parent: Place, file: str) -> Place:
     return place
 
 
-# ---- av --------------------------------------------------------------------------------------------------------------
+# ---- av: rows --------------------------------------------------------------------------------------------------------
 
 COLUMN_TYPES = {option_key(kind): kind for kind in (*CODECS, *COMPUTED_COLUMNS) if kind != "block"}
 COLUMN_TYPES.update(multiselect="mSelect", asset="mAsset")
+DATE_COLUMNS = ("date", "created", "updated")
 FILTER_OPERATORS = {"contains": "Contains", "empty": "Is empty", "not_empty": "Is not empty"}
 ROLLUP_CALCS = (
     "Sum, Average, Median, Min, Max, Range, Earliest, Latest, Unique values, Count all, Count values, "
-    "Count unique values, "
-    "Count empty, Count not empty, Percent empty, Percent not empty, Percent unique values, Checked, Unchecked, "
-    "Percent checked, Percent unchecked"
+    "Count unique values, Count empty, Count not empty, Percent empty, Percent not empty, Percent unique values, "
+    "Checked, Unchecked, Percent checked, Percent unchecked"
 )
 MAX_SINGLE_RENDERS = 200
 
@@ -7370,16 +7436,12 @@ class Table:
         if not self.ws.policy.hides or column["type"] not in ("rollup", "template"):
             return False
         targets = [self.target(each) for each in self.database.columns if each.get("relation")]
-        templates = "".join(
-            each.get("template", "") for table in [self, *targets] if table for each in table.database.columns
-        )
-        chained = any(
-            each["type"] in ("rollup", "template") for table in targets if table for each in table.database.columns
-        )
+        related = [each for table in targets if table for each in table.database.columns]
+        templates = "".join(each.get("template", "") for each in [*self.database.columns, *related])
         return (
-            chained
+            any(each["type"] in ("rollup", "template") for each in related)
             or bool(rx(TEMPLATE_QUERIES).search(templates))
-            or any(not t or len(t.rows) < len(t.database.rows) for t in targets)
+            or any(not table or len(table.rows) < len(table.database.rows) for table in targets)
         )
 
     def reader(self, column: Data) -> Callable[[str], Any]:
@@ -7393,11 +7455,9 @@ class Table:
             return lambda id: show_cell(kind, self.rows[id].get(key))
         if kind == "lineNumber":
             return {id: number for number, id in enumerate(self.ids, 1)}.get
-        return (
-            (lambda id: None)
-            if self.draws_on_hidden(column)
-            else lambda id: show_computed(self.computed(id).get(key, {}))
-        )
+        if self.draws_on_hidden(column):
+            return lambda id: None
+        return lambda id: show_computed(self.computed(id).get(key, {}))
 
     def computed(self, id: str) -> dict[str, Data]:
         """(kernel: a row that every view filters out must be rendered alone, at the cost of the whole database)"""
@@ -7474,18 +7534,12 @@ class Table:
         target = self.target(column)
         if target is None:
             raise Failure("the relation has no target; av configure sets one")
-        ids = (
-            [name]
-            if name in target.rows
-            else [target.by_block[name]]
-            if name in target.by_block
-            else target.by_title.get(cell_key(name), [])
-        )
+        if name in target.rows or name in target.by_block:
+            return target.row_id(name)
+        ids = target.by_title.get(cell_key(name), [])
         if len(ids) != 1:
-            raise Failure(
-                f"{count_of(len(ids), 'row')} of {target.database.name} match {name!r}; give a title "
-                "that one row has, or its ID"
-            )
+            found = f"{count_of(len(ids), 'row')} of {target.database.name} match {name!r}"
+            raise Failure(f"{found}; give a title that one row has, or its ID")
         return ids[0]
 
     def cells(self, values: Mapping[str, Any], label: str) -> Data:
@@ -7512,18 +7566,12 @@ class Table:
     def merged(self, row: Mapping[str, Any], cells: Mapping[str, Any]) -> Data:
         """A row with new cells. A newly bound one takes its block's text, unless it is given a title."""
         merged = {**row, **cells}
-        for column in (
-            (each for each in self.database.columns if each["type"] == "relation" and each["id"] in cells)
-            if row
-            else ()
-        ):
-            target = self.target(column)
-            unseen = [
-                id
-                for id in row.get(column["id"], ())
-                if target and id in target.database.rows and id not in target.rows
-            ]
-            merged[column["id"]] = filled([*(cells[column["id"]] or ()), *unseen])
+        for column in self.database.columns if row else ():
+            key = column["id"]
+            target = self.target(column) if column["type"] == "relation" and key in cells else None
+            if target:  # links to hidden rows stay, since the caller could not know of them
+                unseen = [id for id in row.get(key, ()) if id in target.database.rows and id not in target.rows]
+                merged[key] = filled([*(cells[key] or ()), *unseen])
         if cells.get(BOUND) not in (None, row.get(BOUND)) and not cells.get(self.database.primary):
             merged[self.database.primary] = self.ws.anchor_text(found_place(self.ws, cells[BOUND]))
         return {key: cell for key, cell in merged.items() if cell is not None}
@@ -7539,21 +7587,12 @@ class Table:
         self.ws.set_rows(self.database, {id: rows[id] for id in order})
 
 
-def cell_key(cell: Any) -> Hashable:
-    """What makes two cells the same key."""
-    if isinstance(cell, list) and len(cell) == 3 and isinstance(cell[2], bool):
-        return show_date(cell)
-    return caseless(cell) if isinstance(cell, str) else to_json(cell)
-
-
 def has_filter(group: Data) -> bool:
     return bool(group.get("operator")) or any(map(has_filter, group.get("filters") or ()))
 
 
 def find_view(database: Database, name: str) -> Data:
-    found = [each for each in database.views if each["id"] == name] or named(
-        name, database.views, lambda each: each["name"]
-    )
+    found = by_id_or_name(name, database.views)
     if len(found) != 1:
         choices = ", ".join(f"{each['name']} ({each['id']})" for each in database.views)
         raise Failure(f"{count_of(len(found), 'view')} match {name!r}. Views: {choices}.")
@@ -7571,38 +7610,42 @@ def condition_test(column: Data, condition: Condition) -> Callable[[Any], bool]:
     op, kind, value = condition.op, column["type"], condition.value
     if op in ("empty", "not_empty") or (value in (None, "") and op in ("=", "!=")):
         return lambda cell: (cell is None or cell is False) == (op in ("empty", "="))
+    comparable = comparison_form(kind, op, value)
     try:
-        is_date = kind in ("date", "created", "updated")
-        if is_date:
-            value = show_date(parse_date(readable_time(timestamp())[:10] if str(value).lower() == "today" else value))
-        numeric = kind in ("number", "lineNumber") or (
-            kind in COMPUTED_COLUMNS and op != "contains" and rx(r"-?[0-9]+(\.[0-9]+)?").fullmatch(str(value))
-        )
-        wanted = (
-            parse_truth(value)
-            if kind == "checkbox"
-            else parse_number(value)
-            if numeric
-            else cell_key(parse_text(value))
-        )
+        wanted = comparable(typed_day(value) if kind in DATE_COLUMNS else value)
     except Failure as failure:
         raise Failure(f"where, column {column['name']!r}: {failure}.") from None
 
-    def compare(item: Any) -> bool:
+    def holds(item: Any) -> bool:
         try:
-            have: Any = item if kind == "checkbox" else parse_number(item) if numeric else cell_key(str(item))
+            have = comparable(item)
         except Failure:
             return False
-        have = have[: len(str(wanted))] if is_date else have
+        have = have[: len(wanted)] if kind in DATE_COLUMNS else have
         if op == "contains" and kind != "mSelect":
             return str(wanted) in str(have)
-        return bool(
-            {"<": have < wanted, "<=": have <= wanted, ">": have > wanted, ">=": have >= wanted}.get(op, have == wanted)
-        )
+        outcomes = {"<": have < wanted, "<=": have <= wanted, ">": have > wanted, ">=": have >= wanted}
+        return bool(outcomes.get(op, have == wanted))
 
-    return lambda cell: (
-        any(map(compare, cell if isinstance(cell, list) else [] if cell is None else [cell])) != (op == "!=")
-    )
+    def test(cell: Any) -> bool:
+        items = cell if isinstance(cell, list) else [cell]
+        return any(holds(item) for item in items if item is not None) != (op == "!=")
+
+    return test
+
+
+def comparison_form(kind: str, op: str, value: Any) -> Callable[[Any], Any]:
+    """How both sides of a condition are read. A computed column holds numbers if it is compared with one."""
+    if kind == "checkbox":
+        return parse_truth
+    looks_numeric = op != "contains" and rx(r"-?[0-9]+(\.[0-9]+)?").fullmatch(str(value))
+    if kind in ("number", "lineNumber") or (kind in ("rollup", "template") and looks_numeric):
+        return parse_number
+    return lambda each: cell_key(parse_text(each))
+
+
+def typed_day(value: Any) -> str:
+    return show_date(parse_date(readable_time(timestamp())[:10] if str(value).lower() == "today" else value))
 
 
 def sort_keys(database: Database, sort: Iterable[str]) -> list[tuple[Data, bool]]:
@@ -7689,6 +7732,10 @@ def column_type(name: str) -> str:
     return COLUMN_TYPES[option_key(name or "text")]
 
 
+def new_options(names: Iterable[str]) -> list[Data]:
+    return [{"name": name, "color": option_colour(name)} for name in names]
+
+
 def new_key(id: str, name: str, kind: str) -> Data:
     return {"id": id, "name": name.strip(), "type": kind, "icon": "", "desc": "", "numberFormat": "", "template": ""}
 
@@ -7718,22 +7765,10 @@ def av_create(ws: Call, path: Target, name: str, columns: list[Column], rows: li
     twins = (ws.database(block.text) for block in walk(ws.root(place).children) if block.kind == "av")
     if any(twin and twin.name == name.strip() for twin in twins):
         raise Failure(f"{place.path} has a database named {name!r} already. av upsert adds rows to it.")
-    keys = [
-        new_key(ws.mint(), column.name, column_type(column.type) if at else "block")
-        for at, column in enumerate(columns)
-    ]
-    for key, column in zip(keys, columns):
-        key["options"] = [
-            {"name": each["content"], "color": each["color"]}
-            for each in CODECS["mSelect"].dump(parse_names(column.options or []))
-        ]
-        key.update({"relation": {"avID": column.target.id}} if column.target else {})
-    layout = {"id": ws.mint(), "showIcon": True, "columns": [{"id": key["id"]} for key in keys]}
-    first_view = {"id": ws.mint(), "name": "Table", "pageSize": 50, "type": "table", "table": layout}
-    database = Database(ws.mint(), name.strip(), keys, {}, [first_view], str(first_view["id"]))
+    database = new_database(ws, name, columns)
     ws.tables[database.id] = database
     add_blocks(ws, place, [Block("av", "table", database.id)])
-    for key, column in zip(keys, columns):
+    for key, column in zip(database.columns, columns):
         link_column(ws, database, key, column)
     table = Table(ws, database)
     table.save(
@@ -7742,41 +7777,63 @@ def av_create(ws: Call, path: Target, name: str, columns: list[Column], rows: li
     return {"avID": database.id, "path": place.path, "rows": len(rows or ())}
 
 
+def new_database(ws: Draft, name: str, columns: Sequence[Column]) -> Database:
+    keys: list[Data] = []
+    for column in columns:
+        key = new_key(ws.mint(), column.name, column_type(column.type) if keys else "block")
+        key["options"] = new_options(parse_names(column.options or []))
+        keys.append({**key, "relation": {"avID": column.target.id}} if column.target else key)
+    layout = {"id": ws.mint(), "showIcon": True, "columns": [{"id": key["id"]} for key in keys]}
+    first_view: Data = {"id": ws.mint(), "name": "Table", "pageSize": 50, "type": "table", "table": layout}
+    return Database(ws.mint(), name.strip(), keys, {}, [first_view], first_view["id"])
+
+
+class Upsert:
+    """Matches given rows with those of a table, and with the ones given before them."""
+
+    def __init__(self, table: Table, column: Data) -> None:
+        self.table, self.column, self.key = table, column, column["id"]
+        self.by_key, self.by_block = table.by_column(self.key), dict(table.by_block)
+        self.changed: dict[str, Data] = {}
+
+    def row(self, id: str) -> Data:
+        return self.changed.get(id) or self.table.rows.get(id, {})
+
+    def put(self, values: Data, label: str) -> str:
+        cells = self.table.cells(values, label)
+        id = self.table.row_id(str(values["$id"])) if "$id" in values else self.match(cells, label)
+        row = self.changed[id] = self.table.merged(self.row(id), cells)
+        self.by_key.setdefault(cell_key(row.get(self.key)), [id])
+        if BOUND in row:
+            self.by_block[row[BOUND]] = id
+        return id
+
+    def match(self, cells: Data, label: str) -> str:
+        """The ID of the row that some cells belong to, which may be a new one."""
+        block, where = cells.get(BOUND), f"{label}, column {self.column['name']!r}"
+        if block in self.by_block:
+            return self.by_block[block]
+        value = (self.table.merged({}, cells) if block else cells).get(self.key)
+        if value is None:
+            raise Failure(f"{where}: the key is missing.")
+        found = self.by_key.get(cell_key(value), [])
+        if block and self.key not in cells:  # two notes may share a title
+            found = [id for id in found if BOUND not in self.row(id)]
+        if len(found) > 1:
+            raise Failure(f"{where}: {len(found)} rows match. Name one by $id: {', '.join(found[:5])}.")
+        return found[0] if found else self.table.ws.mint()
+
+
 @Action("av.upsert", WRITE, "exact", common=True, example={"rows": [{"Title": "P1", "Year": 2025}]})
 def av_upsert(ws: Call, db: Database, rows: list[Data], key: str = "") -> Data:
     """Add rows, or update those that match on the primary column, or on key. Cells that are not named stay.
 
     "$note" binds a row to a note, and "$id" names a row outright. null empties a cell.
     """
-    table, column = Table(ws, db), db.column(key or db.primary)
-    by_key, by_block = table.by_column(column["id"]), dict(table.by_block)
-    changed: dict[str, Data] = {}
-    ids = []
-    for number, values in enumerate(rows, 1):
-        cells = table.cells(values, f"Row {number}")
-        value = table.merged({}, cells).get(column["id"]) if BOUND in cells else cells.get(column["id"])
-        found = (
-            [table.row_id(str(values["$id"]))]
-            if "$id" in values
-            else [by_block[cells[BOUND]]]
-            if cells.get(BOUND) in by_block
-            else []
-        )
-        if not found and value is None:
-            raise Failure(f"Row {number}, column {column['name']!r}: the key is missing.")
-        found = found or by_key.get(cell_key(value), [])
-        if cells.get(BOUND) and column["id"] not in cells and "$id" not in values:  # two notes may share a title
-            found = [id for id in found if changed.get(id, db.rows.get(id, {})).get(BOUND) in (None, cells[BOUND])]
-        if len(found) > 1:
-            raise Failure(
-                f"Row {number}, column {column['name']!r}: {len(found)} rows match. Name one by $id: "
-                f"{', '.join(found[:5])}."
-            )
-        ids.append(found[0] if found else ws.mint())
-        changed[ids[-1]] = row = table.merged(changed.get(ids[-1]) or db.rows.get(ids[-1], {}), cells)
-        by_key.setdefault(cell_key(row.get(column["id"])), ids[-1:])
-        by_block.update({row[BOUND]: ids[-1]} if BOUND in row else {})
-    table.save(changed)
+    upsert = Upsert(Table(ws, db), db.column(key or db.primary))
+    ids = [upsert.put(values, f"Row {number}") for number, values in enumerate(rows, 1)]
+    changed = upsert.changed
+    upsert.table.save(changed)
     added = sum(id not in db.rows for id in changed)
     updated = sum(row != db.rows.get(id, row) for id, row in changed.items())
     return {
@@ -7818,6 +7875,9 @@ def av_update(
     }
 
 
+# ---- av: columns and views -------------------------------------------------------------------------------------------
+
+
 def change_database(
     ws: Call, database: Database, summary: str, operation: Data, done: Callable[[Database], Any]
 ) -> None:
@@ -7847,23 +7907,23 @@ def link_column(ws: Call, database: Database, key: Data, column: Column) -> None
     if given["relation"]:
         link_relation(ws, database, key, column)
     if column.rollup:
-        relation, calc = database.column(column.relation), column.calc.replace("_", " ").capitalize()
-        source = Table(ws, database).target(relation)
-        if source is None:
-            raise Failure(f"Column {column.name!r}: relation must name a relation column that has a target.")
-        if calc and calc not in ROLLUP_CALCS.split(", "):
-            raise Failure(f"Column {column.name!r}: calc is one of {ROLLUP_CALCS}.")
-        operation = {
-            "action": "updateAttrViewColRollup",
-            "parentID": relation["id"],
-            "data": {"calc": {"operator": calc}},
-        }
-        operation["keyID"] = source.database.column(column.rollup)["id"]
-        change_column(ws, database, key, "set the rollup", operation, lambda now: now.get("rollup"))
+        link_rollup(ws, database, key, column)
     if column.template:
         ws.check_template(column.template)
         operation = {"action": "updateAttrViewColTemplate", "type": "template", "data": column.template}
         change_column(ws, database, key, "set the template", operation, lambda now: now["template"] == column.template)
+
+
+def link_rollup(ws: Call, database: Database, key: Data, column: Column) -> None:
+    relation, calc = database.column(column.relation), column.calc.replace("_", " ").capitalize()
+    source = Table(ws, database).target(relation)
+    if source is None:
+        raise Failure(f"Column {column.name!r}: relation must name a relation column that has a target.")
+    if calc and calc not in ROLLUP_CALCS.split(", "):
+        raise Failure(f"Column {column.name!r}: calc is one of {ROLLUP_CALCS}.")
+    operation = {"action": "updateAttrViewColRollup", "parentID": relation["id"], "data": {"calc": {"operator": calc}}}
+    operation["keyID"] = source.database.column(column.rollup)["id"]
+    change_column(ws, database, key, "set the rollup", operation, lambda now: now.get("rollup"))
 
 
 def link_relation(ws: Call, database: Database, key: Data, column: Column) -> None:
@@ -7877,8 +7937,10 @@ def link_relation(ws: Call, database: Database, key: Data, column: Column) -> No
     back = now["backKeyID"] if same and now["isTwoWay"] else ws.mint()
     if any(each["id"] != back for each in named(column.back_column, target.columns, lambda each: each["name"])):
         raise Failure(f"{target.name} has a column named {column.back_column!r} already.")
-    for other in [target.id] * bool(column.back_column) + [now.get("avID", "")] * bool(now.get("isTwoWay")):
-        ws.require_database(other)
+    if column.back_column:
+        ws.require_database(target.id)
+    if now.get("isTwoWay"):  # the old target loses its side
+        ws.require_database(now["avID"])
     wanted = {"avID": target.id, "isTwoWay": bool(column.back_column)}
     operation: Data = {
         "action": "updateAttrViewColRelation",
@@ -7911,7 +7973,7 @@ def require_cells(ws: Call, database: Database, key: Data) -> None:
 
 
 def configure_column(ws: Call, database: Database, column: Column) -> Database:
-    if not named(column.name, [name for each in database.columns for name in (each["name"], each["id"])], str):
+    if not by_id_or_name(column.name, database.columns):
         if column.rename or not (column.type or column.options or column.target):
             database.column(column.name)  # fails, and lists the columns
         kind = column.type or ("relation" if column.target else "select")
@@ -7925,16 +7987,11 @@ def configure_column(ws: Call, database: Database, column: Column) -> Database:
     }
     if wanted["type"] != key["type"] or column.rename_options or column.remove_options:
         require_cells(ws, database, key)
+    if wanted["type"] != key["type"]:
+        ws.risks.append(f"a new type for column {key['name']}")
     if wanted != pick(key, "name type"):
-        ws.risks += [f"a new type for column {key['name']}"] * (wanted["type"] != key["type"])
-        change_column(
-            ws,
-            database,
-            key,
-            "set the name and type",
-            {"action": "updateAttrViewCol", **wanted},
-            lambda now: pick(now, "name type") == wanted,
-        )
+        change = {"action": "updateAttrViewCol", **wanted}
+        change_column(ws, database, key, "set the name and type", change, lambda now: wanted.items() <= now.items())
     configure_options(ws, database, {**key, "type": wanted["type"]}, column)
     link_column(ws, database, {**key, "type": wanted["type"]}, column)
     key = {**key, **({"relation": {"avID": column.target.id}} if column.target else {})}
@@ -7957,8 +8014,9 @@ def configure_options(ws: Call, database: Database, key: Data, column: Column) -
         )
     new = [name for name in parse_names(column.options or []) if not named(name, options, str)]
     if new:
-        added = [{"name": each["content"], "color": each["color"]} for each in CODECS["mSelect"].dump(new)]
-        change(f"add the options {', '.join(new)}", "updateAttrViewColOptions", [*options.values(), *added], new)
+        change(
+            f"add the options {', '.join(new)}", "updateAttrViewColOptions", [*options.values(), *new_options(new)], new
+        )
     for old, name in (column.rename_options or {}).items():
         data = {
             "oldName": old,
@@ -8006,16 +8064,21 @@ def av_configure(
     where, sort and group are saved in view, or in the current one; [] or "" clears them.
     """
     if name:
-        change_database(
-            ws,
-            db,
-            f"rename the database to {name}",
-            {"action": "setAttrViewName", "id": db.id, "data": name},
-            lambda now: now.name == name.strip(),
-        )
+        renaming = {"action": "setAttrViewName", "id": db.id, "data": name}
+        change_database(ws, db, f"rename the database to {name}", renaming, lambda now: now.name == name.strip())
     for column in columns or ():
         db = configure_column(ws, db, column)
-    exists = not view or named(view, [name for each in db.views for name in (each["name"], each["id"])], str)
+    id = provide_view(ws, db, view, layout or "", rename_view)
+    if (where, sort, group) != (None, None, None):
+        configure_view(ws, db, id, where, sort, group)
+    if not (ws.effects or columns or layout):
+        raise Failure("Give something to change: name, columns, view with layout, renameView, where, sort or group.")
+    return {"avID": db.id, "viewID": id}
+
+
+def provide_view(ws: Call, db: Database, view: str, layout: str, new_name: str) -> str:
+    """The ID of a view, which is added if it has a layout and does not exist."""
+    exists = not view or by_id_or_name(view, db.views)
     id = find_view(db, view or db.current_view)["id"] if exists or not layout else ws.mint()
 
     def change(summary: str, operation: Data, done: Callable[[Data], Any]) -> None:
@@ -8026,36 +8089,18 @@ def av_configure(
         change("add the layout", {"action": "addAttrViewView", "id": id, "blockID": block, "layout": layout}, bool)
     elif layout and layout != find_view(db, id)["type"]:
         raise Failure("A view keeps its layout. Name a new view to add one with this layout.")
-    if rename_view or not exists:
-        title = (rename_view or view).strip()
-        change(
-            "set the name", {"action": "setAttrViewViewName", "id": id, "data": title}, lambda now: now["name"] == title
-        )
-    if (where, sort, group) != (None, None, None):
-        configure_view(ws, db, id, where, sort, group)
-    if not (ws.effects or columns or layout):
-        raise Failure(
-            "There is nothing to change. Give name, columns, view with layout, renameView, where, sort or group."
-        )
-    return {"avID": db.id, "viewID": id}
+    if new_name or not exists:
+        name = (new_name or view).strip()
+        renaming = {"action": "setAttrViewViewName", "id": id, "data": name}
+        change("set the name", renaming, lambda now: now["name"] == name)
+    return str(id)
 
 
 def configure_view(
     ws: Call, db: Database, id: str, where: list[Condition] | None, sort: list[str] | None, group: str | None
 ) -> None:
-    filters = [view_filter(Table(ws, db), condition) for condition in where or ()]
-    sorts = [{"column": column["id"], "order": "DESC" if down else "ASC"} for column, down in sort_keys(db, sort or ())]
-    field = db.column(group)["id"] if group else ""
-    operations: list[Data] = [
-        {"action": "setAttrViewFilters", "data": [{"combination": "and", "filters": filters}]}
-    ] * (where is not None)
-    operations += [{"action": "setAttrViewSorts", "data": sorts}] * (sort is not None)
-    grouping = (
-        {"action": "setAttrViewGroup", "data": {"field": field, "method": 0, "order": 0}}
-        if group
-        else {"action": "removeAttrViewGroup"}
-    )
-    operations += [grouping] * (group is not None)
+    settings = list(view_settings(Table(ws, db), where, sort, group))
+    operations = [operation for operation, _ in settings]
 
     def run() -> None:  # (kernel: these act on the current view, which rendering sets)
         current = ws.reloaded(db).current_view
@@ -8067,22 +8112,46 @@ def configure_view(
 
     def done() -> bool:
         now = find_view(ws.reloaded(db), id)
-        saved = [
-            pick(each, "column operator") for root in now.get("filters") or () for each in root.get("filters") or ()
-        ]
-        return (
-            (where is None or saved == [pick(each, "column operator") for each in filters])
-            and (sort is None or (now.get("sorts") or []) == sorts)
-            and (group is None or (now.get("group") or {}).get("field", "") == field)
-        )
+        return all(is_set(now) for _, is_set in settings)
 
     ws.require_database(db.id)
     ws.effect(f"set the view's {to_json(operations)}", run, done)
 
 
-def block_view(ws: Call, database: Database, block: Place | None) -> str:
-    shown = ws.block(block).attrs.get("custom-sy-av-view", "") if block else ""
+def view_settings(
+    table: Table, where: list[Condition] | None, sort: list[str] | None, group: str | None
+) -> Iterator[tuple[Data, Callable[[Data], bool]]]:
+    """The operation for each setting that is given, and the test of whether a view has it."""
+
+    def tests_in(groups: Iterable[Data]) -> list[Data]:
+        return [pick(each, "column operator") for root in groups for each in root.get("filters") or ()]
+
+    if where is not None:
+        filters = [{"combination": "and", "filters": [view_filter(table, condition) for condition in where]}]
+        operation: Data = {"action": "setAttrViewFilters", "data": filters}
+        yield operation, lambda now: tests_in(now.get("filters") or ()) == tests_in(filters)
+    if sort is not None:
+        keys = sort_keys(table.database, sort)
+        sorts = [{"column": column["id"], "order": "DESC" if down else "ASC"} for column, down in keys]
+        yield {"action": "setAttrViewSorts", "data": sorts}, lambda now: (now.get("sorts") or []) == sorts
+    if group is not None:
+        field = table.database.column(group)["id"] if group else ""
+        grouping = {"action": "setAttrViewGroup", "data": {"field": field, "method": 0, "order": 0}}
+        operation = grouping if group else {"action": "removeAttrViewGroup"}
+        yield operation, lambda now: (now.get("group") or {}).get("field", "") == field
+
+
+# ---- av: the actions that follow SiYuan's own API --------------------------------------------------------------------
+
+
+def shown_view(database: Database, block: Block | None) -> str:
+    """The ID of the view that a block shows, or else of the current one."""
+    shown = block.attrs.get("custom-sy-av-view", "") if block else ""
     return shown if any(each["id"] == shown for each in database.views) else database.current_view
+
+
+def block_view(ws: Call, database: Database, block: Place | None) -> str:
+    return shown_view(database, ws.block(block) if block else None)
 
 
 @Action("av.get")
@@ -8290,18 +8359,13 @@ def av_set_cells(ws: Call, av_id: Database, items: list[Cell]) -> Data:
         values = [value for name, value in vars(item).items() if name not in settings]
         fits = not item.value_type or column_type(item.value_type) == column["type"].replace("block", "text")
         if len(values) != 1 or not fits:
-            raise Failure(
-                f"Item {number}: column {column['name']!r} is of type {column['type']}, and takes one "
-                "value of that type."
-            )
+            kind = f"column {column['name']!r} is of type {column['type']}"
+            raise Failure(f"Item {number}: {kind}, and takes one value of that type.")
         cells = table.cells({column["id"]: values[0]}, f"Item {number}")
         if column["type"] == "date" and cells[column["id"]]:
             start, end, timed = cells[column["id"]]
-            cells[column["id"]] = [
-                start,
-                parse_date(item.end_date)[0] if item.end_date else end,
-                timed if item.include_time is None else item.include_time,
-            ]
+            end = parse_date(item.end_date)[0] if item.end_date else end
+            cells[column["id"]] = [start, end, timed if item.include_time is None else item.include_time]
         if item.number_format and item.number_format != column.get("numberFormat"):
             operation = {"action": "updateAttrViewColNumberFormat", "type": "number", "format": item.number_format}
             change_column(ws, av_id, column, "set the number format", operation, lambda now: now["numberFormat"])
@@ -8333,9 +8397,8 @@ def av_duplicate(ws: Call, av_id: Database, previous_id: Part | None = None) -> 
     copy = av_id._replace(id=ws.mint(), name=f"{av_id.name} (copy)", columns=keys, rows={}, views=layouts)
     ws.tables[copy.id] = copy
     _, parent, at = ws.root(place).index[place.block]
-    block = insert_blocks(
-        ws, place, parent, at + 1, [Block("av", find_view(copy, copy.current_view)["type"], copy.id)]
-    )[0]
+    layout = find_view(copy, copy.current_view)["type"]
+    (block,) = insert_blocks(ws, place, parent, at + 1, [Block("av", layout, copy.id)])
     ws.set_rows(copy, {ws.mint(): row for row in table.rows.values()})
     return {"avID": copy.id, "blockID": block.id, "path": place.path}
 
@@ -8343,16 +8406,6 @@ def av_duplicate(ws: Call, av_id: Database, previous_id: Part | None = None) -> 
 # ---- document --------------------------------------------------------------------------------------------------------
 
 MAX_BULK_ITEMS = 1_000
-
-
-def icon_code(text: str) -> str:
-    """An icon as SiYuan stores it: hex code points, or the file name of a custom emoji."""
-    text = text.strip()
-    if not text.isascii() and len(text) <= 16 and not any(char.isalpha() for char in text):
-        return "-".join(f"{ord(char):x}" for char in text)
-    if not rx(r"(?i)([0-9a-f]{2,6}(-[0-9a-f]{2,6})*|\w[\w/-]*\.\w{3,4})?").fullmatch(text):
-        raise Failure("An icon is an emoji, or its code such as 1f4d4.")
-    return text if "." in text else text.lower()
 
 
 def create_note(ws: Draft, place: Place, markdown: str) -> Place:
@@ -8376,11 +8429,8 @@ def document_create(ws: Call, path: NewNote, markdown: str = "", icon: str = "")
 def document_create_empty(ws: Call, path: str, title: str, markdown: str = "", sorts: list[str] | None = None) -> Data:
     """Create a note by title. path is its parent, or a storage path ending in its new ID. sorts orders siblings."""
     *above, last = segments(path) or [""]
-    id = (
-        last.removesuffix(".sy")
-        if is_id(last.removesuffix(".sy")) and not Workspace.locate(ws, last.removesuffix(".sy"))
-        else ""
-    )
+    stem = last.removesuffix(".sy")
+    id = stem if is_id(stem) and not Workspace.locate(ws, stem) else ""
     parent = resolve_place("Folder", ws, "/" + "/".join(above) if id or (above and last == title) else path)
     ws.check_spot(parent, clean_title(title), "", 1)
     note = ws.add_note(parent, clean_title(title), id)
@@ -8478,24 +8528,6 @@ def document_append_to_section(ws: Call, id: Note, heading: str, markdown: str) 
     return edited(section, heading_id=section.block, anchor_id=parent.children[end - 1].id)
 
 
-def tag_label(text: str) -> str:
-    label = clean_title(text).strip("#/ ")
-    if not label or rx(r"[#,<>&\"'*_`\[\]!\\~${}]").search(label.replace("_", "").replace("&", "").replace("'", "")):
-        raise Failure(f"{text!r} is not a tag: it must have text, and no commas or Markdown signs.")
-    return label
-
-
-def retag(ws: Draft, note: Place, add: Iterable[str], remove: Iterable[str]) -> list[str]:
-    unwanted = {tag_label(tag).casefold() for tag in remove}
-    tags = unique(
-        [*note_tags(ws.root(note)), *(tag_label(part) for tag in add for part in tag.split(",") if part.strip())]
-    )
-    tags = [tag for tag in tags if tag.casefold() not in unwanted]
-    if tags != note_tags(ws.root(note)):
-        ws.set_attrs(note.note, {"tags": ",".join(tags)})
-    return tags
-
-
 @Action("document.set_tags", WRITE, "exact", common=True, example={"add": ["project"]})
 def document_set_tags(ws: Call, path: Note, add: list[str] | None = None, remove: list[str] | None = None) -> Data:
     """Add or remove a note's own tags."""
@@ -8582,7 +8614,7 @@ def document_duplicate(ws: Call, id: Note) -> Data:
     return edited(copy)
 
 
-def convert_note(ws: Call, summary: str, notes: Sequence[Place], id: str, endpoint: str, **arguments: Any) -> None:
+def convert_note(ws: Call, summary: str, notes: Sequence[Place], id: str, endpoint: str, arguments: Data) -> None:
     """The kernel hands an ID over between a heading and a note, which no transaction can. It saves no copy first."""
 
     def run() -> None:
@@ -8614,18 +8646,10 @@ def document_heading_to_doc(ws: Call, heading_id: Part, target: Folder, previous
     title = clean_title(plain(heading).replace("/", ""))
     ws.check_spot(parent, title, "", 1)
     where = {"previousPath": previous_path.storage_path} if previous_path else {"targetPath": parent.storage_path}
-    summary, path = f"turn {address_of(ws, heading_id)} into a note", parent.child(heading.id, title).path
-    convert_note(
-        ws,
-        summary,
-        [heading_id],
-        heading.id,
-        "filetree/heading2Doc",
-        srcHeadingID=heading.id,
-        targetNoteBook=parent.box,
-        **where,
-    )
-    return {"id": heading.id, "path": path}
+    arguments = {"srcHeadingID": heading.id, "targetNoteBook": parent.box, **where}
+    summary = f"turn {address_of(ws, heading_id)} into a note"
+    convert_note(ws, summary, [heading_id], heading.id, "filetree/heading2Doc", arguments)
+    return {"id": heading.id, "path": parent.child(heading.id, title).path}
 
 
 @Action("document.doc_to_heading", DELETE, "history", risk="confirm", example={"srcID": "/Work/Log"})
@@ -8640,16 +8664,8 @@ def document_doc_to_heading(ws: Call, src_id: Note, target_id: Part, after: bool
     # (kernel: given a note as the target, it deletes the source and inserts nothing)
     block, after = (target_id.block, after) if target_id.block else (ws.root(target_id).children[-1].id, True)
     summary = f"turn {src_id.path} into a section of {target_id.path}"
-    convert_note(
-        ws,
-        summary,
-        [src_id, target_id],
-        src_id.id,
-        "filetree/doc2Heading",
-        srcID=src_id.id,
-        targetID=block,
-        after=after,
-    )
+    arguments = {"srcID": src_id.id, "targetID": block, "after": after}
+    convert_note(ws, summary, [src_id, target_id], src_id.id, "filetree/doc2Heading", arguments)
     return {"id": src_id.id, "path": target_id.path}
 
 
@@ -8696,12 +8712,8 @@ def document_list(
 @Action("document.search_docs", via=IN_NOTEBOOK)
 def document_search(ws: Call, query: str, path: Folder = Place(), page: int = 1, page_size: int = 50) -> Data:
     """Notes whose title holds all of some words."""
-    return notes_page(
-        ws,
-        " AND ".join([path.sql(), *(sql_contains("content", word) for word in search_words(query))]),
-        page,
-        page_size,
-    )
+    conditions = [path.sql(), *(sql_contains("content", word) for word in search_words(query))]
+    return notes_page(ws, " AND ".join(conditions), page, page_size)
 
 
 @Action("document.exists", via=IN_NOTEBOOK)
@@ -8762,14 +8774,10 @@ def document_get(
     ws: Call, id: Part, mode: Literal["markdown", "html"] = "markdown", page: int = 1, page_size: int = 8_000
 ) -> Data:
     """A note as Markdown or as the editor's HTML, in pages of characters. fs read keeps blocks whole."""
-    parent, start, end = ws.extent(id)
-    text = body_view(parent.children[start:end]) if mode == "markdown" else block_dom_action(ws, id)["text"]
-    start = offset_of(page, 1) * max(1, page_size)
-    return {
-        **id.described(),
-        **paging(len(text), page, max(1, page_size)),
-        "text": text[start : start + max(1, page_size)],
-    }
+    text = body_view(ws.blocks(id)) if mode == "markdown" else block_dom_action(ws, id)["text"]
+    size = max(1, page_size)
+    start = offset_of(page, 1) * size
+    return {**id.described(), **paging(len(text), page, size), "text": text[start : start + size]}
 
 
 @Action("document.outline", via=BY_PATH)
@@ -8950,15 +8958,10 @@ def block_move(ws: Call, id: Part, previous_id: Part | None = None, parent_id: P
 
     A heading given by ID goes alone, unless it is folded.
     """
-    block, parent, at = inner_block(ws, id, "siyuan_move_doc" if ws.caller.flat else "fs mv or document move")
-    with_section = block.kind == "h" and (id.whole_section or block.attrs.get("fold") == "1")
-    end = section_end(parent.children, at) if with_section else at + 1
-    moving, target = parent.children[at:end], previous_id or parent_id
-    if (
-        target is None
-        or (previous_id and not previous_id.block)
-        or any(each.id == target.block for each in walk(moving) if each.id)
-    ):
+    block, _, _ = inner_block(ws, id, "siyuan_move_doc" if ws.caller.flat else "fs mv or document move")
+    moving = ws.blocks(id) if id.whole_section or block.attrs.get("fold") == "1" else [block]
+    target, inside = previous_id or parent_id, {each.id for each in walk(moving) if each.id}
+    if target is None or (previous_id and not previous_id.block) or target.block in inside:
         raise Failure("Give a block as previousID, or a note or container as parentID, outside of what is moved.")
     holder = ws.block(target)
     if previous_id or holder.kind == "h":
@@ -8968,9 +8971,7 @@ def block_move(ws: Call, id: Part, previous_id: Part | None = None, parent_id: P
     else:
         index = -1
     # A marker holds the spot while the blocks leave, since their going may shift it or empty its container.
-    marker = Block(
-        "i" if holder.kind == "l" else "p", "-", children=[Block("p", id="-")] * (holder.kind == "l"), id="+"
-    )
+    marker = Block("i", "-", children=[Block("p", id="-")], id="+") if holder.kind == "l" else Block("p", id="+")
     ws.splice(target, holder, index + 1, index + 1, [marker])
     _, parent, at = ws.root(id).index[block.id]
     ws.splice(id, parent, at, at + len(moving), [])
@@ -8999,8 +9000,7 @@ def block_set_task(
 
 
 def matching_task(ws: Workspace, place: Place, text: str, done: bool) -> Place:
-    parent, start, end = ws.extent(place)
-    tasks = [block for block in walk(parent.children[start:end]) if block.kind == "i" and block.sub[0] == "["]
+    tasks = [block for block in walk(ws.blocks(place)) if block.kind == "i" and block.sub[0] == "["]
     wanted = caseless(text)
     found = [task for task in tasks if any(wanted in caseless(form(task.children[0])) for form in (plain, view))]
     found = named(text, found, lambda task: plain(task.children[0])) or found
@@ -9009,30 +9009,6 @@ def matching_task(ws: Workspace, place: Place, text: str, done: bool) -> Place:
         choices = "; ".join(f"{shorten(plain(task.children[0]), 60)} ({task.id})" for task in (found or tasks)[:12])
         raise Failure(f"{count_of(len(found), 'task')} in {place.path} match {text!r}. Tasks: {choices or 'none'}.")
     return place._replace(block=found[0].id)
-
-
-def checked_attrs(attrs: Mapping[str, Any]) -> dict[str, str]:
-    checked = {}
-    for name, value in ((name.strip().lower(), value) for name, value in attrs.items()):
-        if not rx(r"[a-z][a-z0-9-]*").fullmatch(name):
-            raise Failure(
-                f"{name!r} is not an attribute name: a letter, then letters, digits or -. Try "
-                f"custom-{name.replace('_', '-')}."
-            )
-        if name in KERNEL_ATTRS or name.startswith(("on", "data-", "custom-riff-decks", "custom-sy-av-")):
-            raise Failure(
-                f"{name} cannot be set. Use custom-{name.removeprefix('custom-riff-')}, document "
-                "rename, av add_rows or flashcard add_card."
-            )
-        text = "" if value is None else parse_text(value)
-        checked[name] = (
-            icon_code(text)
-            if name == "icon"
-            else ",".join(map(tag_label, parse_names(text)))
-            if name == "tags"
-            else text
-        )
-    return checked
 
 
 @Action("block.set_attrs", WRITE, "exact", common=True, via=BY_PATH, example={"attrs": {"custom-status": "draft"}})
@@ -9397,17 +9373,12 @@ def notebook_set_permission(ws: Call, notebook: str, permission: Literal["none",
     ws.needs_person = level > policy.stored.of(place) or (not ws.visible(place) and level > NONE)
     levels = {id: LEVELS[each] for id, each in {**policy.stored.by_id, place.id: level}.items()}
     content = to_json({"format": 1, "levels": levels}).encode()
-    summary = (
-        "set the level of "
-        f"{place.path if ws.visible(place) or ws.caller.operator else 'the place named'} to {permission}"
-    )
-    ws.effect(
-        summary, lambda: ws.kernel.put_file(LEVELS_FILE, content), lambda: ws.kernel.get_file(LEVELS_FILE) == content
-    )
+    name = place.path if ws.visible(place) or ws.caller.operator else "the place named"
+    store_file(ws, f"set the level of {name} to {permission}", LEVELS_FILE, content)
     return {"level": permission}
 
 
-# ---- file ------------------------------------------------------------------------------------------------------------
+# ---- file: assets ----------------------------------------------------------------------------------------------------
 
 MAX_FILE_BYTES = 200 * MIB
 MAX_IMAGE_BYTES, MAX_IMAGES = 5 * MIB, 8
@@ -9607,13 +9578,8 @@ def file_image_alpha(ws: Call, path: Asset, alpha: float) -> Data:
     def faded(span: Span) -> Span:
         if "img" not in span.marks or link_address(span.get("src").partition("?")[0]) != path:
             return span
-        return span.having(
-            {
-                "style": (
-                    f"opacity: {alpha:g}; " * (alpha < 1) + rx(r"opacity:[^;]*;? ?").sub("", span.get("style"))
-                ).strip()
-            }
-        )
+        rest = rx(r"opacity:[^;]*;? ?").sub("", span.get("style"))
+        return span.having({"style": (f"opacity: {alpha:g}; {rest}" if alpha < 1 else rest).strip()})
 
     notes = ws.require_everywhere("assets", asset_uses(ws, path))
     if not notes:
@@ -9623,10 +9589,12 @@ def file_image_alpha(ws: Call, path: Asset, alpha: float) -> Data:
     return {"notes": len(notes)}
 
 
+# ---- file: export and templates --------------------------------------------------------------------------------------
+
+
 @Action("file.export_md", via=BY_PATH)
 def file_export_md(ws: Call, id: Part) -> Data:
     """A note as portable Markdown: embeds and databases written out, references as siyuan:// links."""
-
     blocks = (map_spans(block, reference_as_link) for block in expanded(ws, id))
     flat = (inner for block in blocks for inner in without_columns(block))
     return {"path": id.path, "markdown": body_view(flat)}
@@ -9656,8 +9624,8 @@ def embedded_blocks(ws: Call, embed: Block) -> list[Block]:
     if len(rows) > 64:
         ws.warn("An embed is cut at 64 results, as in the app.")
     places = filter(None, map(ws.locate, unique(str(row[names.index("id")]) for row in rows[:64] if "id" in names)))
-    extents = (ws.extent(place) for place in places if ws.visible(place) and place.block != embed.id)
-    found = [ws.as_list(block) for parent, start, end in extents for block in parent.children[start:end]]
+    shown = (place for place in places if ws.visible(place) and place.block != embed.id)
+    found = [ws.as_list(block) for place in shown for block in ws.blocks(place)]
     return [Block("b", children=found, id=embed.id)] if found else []
 
 
@@ -9665,28 +9633,19 @@ def database_blocks(ws: Call, block: Block) -> list[Block]:
     database = ws.database(block.text)
     if database is None:
         return []
-    shown = block.attrs.get("custom-sy-av-view", "")
-    table = Table(ws, database, shown if any(each["id"] == shown for each in database.views) else database.current_view)
+    table = Table(ws, database, shown_view(database, block))
     layout = find_view(database, table.view).get("table") or {}
     hidden = {each["id"] for each in layout.get("columns") or () if each.get("hidden")}
     columns = [column for column in database.columns if column["id"] not in hidden]
     readers = [table.reader(column) for column in columns]
     texts = [[column["name"] for column in columns], *([read(id) for read in readers] for id in table.ids)]
-    rows = [
-        Block(
-            "tr",
-            "" if at else "head",
-            children=[Block("td", spans=[Span(cell_text(cell))] * bool(cell_text(cell))) for cell in row],
-        )
-        for at, row in enumerate(texts)
-    ]
-    return [Block("p", spans=[Span(database.name, ("strong",))])] * bool(database.name) + [
-        Block("t", children=rows, id=block.id)
-    ]
+    title = [Block("p", spans=[Span(database.name, ("strong",))])] if database.name else []
+    return [*title, Block("t", children=[plain_row(row, head=not at) for at, row in enumerate(texts)], id=block.id)]
 
 
-def cell_text(value: Any) -> str:
-    return value if isinstance(value, str) else "✓" * value if isinstance(value, bool) else render_value(value)
+def plain_row(values: Iterable[Any], *, head: bool) -> Block:
+    cells = [Block("td", spans=[Span(text)] if text else []) for text in map(cell_text, values)]
+    return Block("tr", "head" if head else "", children=cells)
 
 
 @Action("file.export_resources", writes=True, example={"paths": ["assets/chart.png"]})
@@ -9708,9 +9667,8 @@ def file_export_resources(ws: Call, paths: list[str], name: str = "export", outp
             zipped.writestr(zipfile.ZipInfo(path), ws.kernel.get_file(f"/data/{path}") or b"", zipfile.ZIP_DEFLATED)
             if archive.tell() > MAX_FILE_BYTES:
                 raise Failure(f"The archive would be over {MAX_FILE_BYTES // MIB} MiB. Export fewer assets.")
-    ws.risks += ["a new local file"] * bool(
-        output_path and local_path(ws, output_path) and ws.settings.confirm == "all"
-    )
+    if output_path and local_path(ws, output_path) and ws.settings.confirm == "all":
+        ws.risks.append("a new local file")
     file = name.removesuffix(".zip") + ".zip"
     ws.effect(
         f"write {output_path or file}", lambda: deliver(ws, file, "application/zip", archive.getvalue(), output_path)
@@ -9729,11 +9687,9 @@ def file_list_templates(ws: Call) -> Data:
 def file_render_template(ws: Call, id: Note, path: str, data_type: Literal["markdown", "dom"] = "markdown") -> Data:
     """What a template gives for a note. Nothing is written: pass the result to fs append or block append."""
     blocks = [with_new_ids(block, new_id) for block in ws.render_template(path, id)]
-    return {
-        "text": body_view(blocks)
-        if data_type == "markdown"
-        else "".join(block_dom(block, timestamp()) for block in blocks)
-    }
+    if data_type == "dom":
+        return {"text": "".join(block_dom(block, timestamp()) for block in blocks)}
+    return {"text": body_view(blocks)}
 
 
 @Action("file.render_sprig", example={"template": '{{now | date "2006-01-02"}}'})
@@ -9757,9 +9713,11 @@ def file_save_template(ws: Call, id: Note, name: str, overwrite: bool = False) -
             raise Failure(f"The template {name} exists. Pass overwrite=true to replace it.")
         ws.risks.append(f"the loss of the template {name}")
     summary = f"save {id.path} as the template {name} ({digest(content)[:8]})"
-    ws.effect(summary, lambda: ws.kernel.put_file(path, content), lambda: ws.kernel.get_file(path) == content)
+    store_file(ws, summary, path, content)
     return {"path": f"{name}.md"}
 
+
+# ---- file: PDF -------------------------------------------------------------------------------------------------------
 
 PDF_STYLE = """
 @page { margin: 18mm; @bottom-center { content: counter(page) " / " counter(pages); font-size: 8pt; color: #777 } }
@@ -9884,9 +9842,9 @@ class PdfFetcher:
         except Failure:
             self.ws.warn(f"{shorten(unquote(path), 100)} is left out: only assets are fetched.")
             raise
-        return (
-            self.response(url, content) if self.response else {"string": content}
-        )  # the last for Python 3.9 takes a dict
+        if self.response is None:  # the last WeasyPrint for Python 3.9
+            return {"string": content}
+        return self.response(url, content)
 
 
 # ---- tag -------------------------------------------------------------------------------------------------------------
@@ -9975,19 +9933,21 @@ def card_time(text: str) -> float:
     return 0 if text.startswith("0001") else parse_moment(text)[0].timestamp()
 
 
+def card_sides(ws: Workspace, note: Place, block: Block) -> tuple[str, Sequence[Block]]:
+    """The front of a card is its title, its heading or the first block in it. The rest is its back."""
+    if block.kind == "d":
+        return last_title(note), block.children
+    parts = ws.blocks(note._replace(block=block.id)) if block.kind == "h" else block.blocks or [block]
+    parts = [*parts[0].children, *parts[1:]] if block.kind == "l" else parts
+    return view(parts[0]), parts[1:]
+
+
 def card_rows(ws: Workspace, cards: Sequence[Data], page: int, page_size: int) -> Data:
     shown, more = paged(cards, page, page_size)
     rows = []
     for card in shown:
         place = ws.locate(card["place"].id) or card["place"]
-        block = ws.root(place).find(card["blockID"]) or Block("p")
-        parts = (
-            [block, *body_of(ws, place._replace(block=block.id))]
-            if block.kind == "h"
-            else list(block.blocks or [block])
-        )
-        parts = [*parts[0].children, *parts[1:]] if block.kind == "l" else parts
-        front, back = (last_title(place), parts) if block.kind == "d" else (view(parts[0]), parts[1:])
+        front, back = card_sides(ws, place, ws.root(place).find(card["blockID"]) or Block("p"))
         due = readable_time(timestamp(card_time(card["due"]))) if card["state"] else None
         rows.append({**pick(card, "cardID deckID blockID"), "state": CARD_STATES[card["state"]], "due": due})
         rows[-1].update(front=front, back=shorten(body_view(back), 2_000))
@@ -10059,9 +10019,8 @@ def flashcard_review(ws: Call, card_id: str, rating: int, deck_id: str = "") -> 
         raise Failure("That card has just been graded, and a second grade would count twice.")
 
     def run() -> None:
-        ws.kernel.read(
-            "riff/getRiffDueCards", deckID=card["deckID"]
-        )  # (kernel: ends the round, or it rewinds the card)
+        # (kernel: a listing ends its round; a second grade in one round would rewind the card)
+        ws.kernel.read("riff/getRiffDueCards", deckID=card["deckID"])
         ws.kernel.write("riff/reviewRiffCard", rating=rating, **pick(card, "deckID cardID"))
 
     def done() -> Outcome | None:
@@ -10145,6 +10104,17 @@ class Card(Record):
     source: Part | None = None
 
 
+def card_block(ws: Draft, card: Card, number: int) -> Block:
+    """A super block, of which SiYuan's review shows the first block and hides the rest."""
+    front, back = ws.parse(card.front), ws.parse(card.back)
+    if not front or not back:
+        raise Failure(f"Card {number} needs a front and a back.")
+    if card.source:
+        back.append(Block("p", spans=[reference(card.source.block_id, ws.anchor_text(card.source), follows=True)]))
+    question = front[0] if len(front) == 1 else Block("s", "row", children=front)
+    return Block("s", "row", children=[question, *back])
+
+
 @Action(
     "flashcard.create",
     WRITE,
@@ -10158,19 +10128,8 @@ def flashcard_create(ws: Call, path: Target, cards: list[Card], deck: str = "") 
     fronts = {cell_key(view(block.children[0])): block for block in walk(ws.root(place).children) if block.kind == "s"}
     blocks, ids = [], []
     for number, card in enumerate(cards, 1):
-        front, back = ws.parse(card.front), ws.parse(card.back)
-        if not front or not back:
-            raise Failure(f"Card {number} needs a front and a back.")
-        question = front[0] if len(front) == 1 else Block("s", "row", children=front)
-        if card.source:
-            back.append(
-                Block(
-                    "p",
-                    spans=[reference(card.source.block_id, ws.anchor_text(card.source), follows=True)],
-                )
-            )
-        new = Block("s", "row", children=[question, *back])
-        known = fronts.setdefault(cell_key(view(question)), new)
+        new = card_block(ws, card, number)
+        known = fronts.setdefault(cell_key(view(new.children[0])), new)
         if known is new:
             blocks.append(new)
         elif known.id and "custom-riff-decks" not in known.attrs:  # written before, but never registered
@@ -10197,29 +10156,24 @@ CONF_TEXTS = frozenset(
 @Action("system.overview", common=True)
 def system_overview(ws: Call) -> Data:
     """The workspace at a glance: notebooks with their levels and top notes, tags, databases and decks."""
-    sizes = {
-        row["box"]: row["n"]
-        for row in ws.select("SELECT box, count(DISTINCT id) AS n FROM blocks WHERE type='d' AND id != box GROUP BY 1")
-    }
-    rows = []
-    for notebook in filter(ws.visible, ws.notebook_places()):
-        closed = ws.is_closed(notebook)
-        top = [
-            f"{last_title(place)}{f' ({count})' * bool(count)}"
-            for place, count in ([] if closed else ws.children(notebook))
-        ]
-        rows.append(
-            {
-                "name": last_title(notebook),
-                "level": LEVELS[ws.policy.of(notebook)],
-                "notes": "closed" if closed else sizes.get(notebook.box, 0),
-            }
-        )
-        rows[-1]["top"] = top[:15] + [f"… {len(top) - 15} more (fs ls)"] * (len(top) > 15)
-    tags = [f"{row['tag']} ({row['count']})" for row in tag_list(ws, 8)["tags"]]
-    tags = tags[:40] + [f"… {len(tags) - 40} more (tag list)"] * (len(tags) > 40)
+    counts = ws.select("SELECT box, count(DISTINCT id) AS n FROM blocks WHERE type='d' AND id != box GROUP BY 1")
+    sizes = {row["box"]: row["n"] for row in counts}
+    rows = [notebook_overview(ws, each, sizes.get(each.box, 0)) for each in filter(ws.visible, ws.notebook_places())]
+    tags = first_few([f"{row['tag']} ({row['count']})" for row in tag_list(ws, 8)["tags"]], 40, "tag list")
     found = {"databases": av_search(ws)["databases"], "decks": list(decks(ws).values())}
     return {"now": readable_time(timestamp()), "notebooks": rows, "tags": tags, **found}
+
+
+def notebook_overview(ws: Workspace, notebook: Place, size: int) -> Data:
+    row = {"name": last_title(notebook), "level": LEVELS[ws.policy.of(notebook)]}
+    if ws.is_closed(notebook):
+        return {**row, "notes": "closed", "top": []}
+    top = [last_title(place) + (f" ({count})" if count else "") for place, count in ws.children(notebook)]
+    return {**row, "notes": size, "top": first_few(top, 15, "fs ls")}
+
+
+def first_few(items: list[str], most: int, call: str) -> list[str]:
+    return items if len(items) <= most else [*items[:most], f"… {len(items) - most} more ({call})"]
 
 
 @Action("system.get_version", common=True)
@@ -10541,6 +10495,17 @@ def flat_params(flat: Flat) -> list[tuple[Param, str]]:
     return params
 
 
+def flat_arguments(flat: Flat, arguments: Data) -> Data:
+    """A flat tool's arguments as its action takes them. A plan may come alone."""
+    arguments = {name: value for name, value in arguments.items() if name != "toolCallId"}
+    if list(arguments) == ["plan"]:
+        return arguments
+    params = flat_params(flat)
+    bound = bind([param for param, _ in params], arguments)
+    values = {target: bound.get(param.name, param.default) for param, target in params}
+    return {name: value for name, value in values.items() if value is not None}
+
+
 def flat_result(name: str, data: Data) -> Any:
     flat = FLAT_TOOLS[name]
     fields = [(spec.partition(":")[0], spec.rpartition(":")[2]) for spec in flat.result.split()]
@@ -10582,6 +10547,36 @@ callout, html, query_embed, av database, iframe, widget, video, audio. Subtypes:
 root_id is the note and box the notebook. hpath is the path by titles, and path that by IDs. Times are YYYYMMDDhhmmss.
 A note's title is its content. parent_id is the heading above a block, where it has one. Containers repeat the text
 of their children. sort ranks types: it is not a position. tag holds "#a# #b#". REGEXP takes Go's syntax."""
+RESOURCES = [
+    {
+        "uri": "siyuan://schema",
+        "name": "schema",
+        "description": "The SQL tables and block types.",
+        "mimeType": "text/plain",
+    },
+    {"uri": "siyuan://notebooks", "name": "notebooks", "description": "The notebooks.", "mimeType": "application/json"},
+    {
+        "uri": "siyuan://status",
+        "name": "status",
+        "description": "Versions, and whether SiYuan answers.",
+        "mimeType": "application/json",
+    },
+    {"uri": "siyuan://help", "name": "help", "description": "How to use the tools.", "mimeType": "text/plain"},
+]
+RESOURCE_TEMPLATES = [
+    {
+        "uriTemplate": "siyuan://note/{+path}",
+        "name": "note",
+        "description": "A note, by Notebook/Folder/Note.",
+        "mimeType": "text/markdown",
+    },
+    {
+        "uriTemplate": "siyuan://help/action/{tool}/{action}",
+        "name": "action help",
+        "description": "One action.",
+        "mimeType": "text/plain",
+    },
+]
 PROMPTS = {
     "daily_review": (
         "Review recent work and open tasks.",
@@ -10614,6 +10609,9 @@ class Session:
         self.callers: dict[Any, Caller] = {}  # by request ID, for cancellation
         self.notify: Callable[[Data], None] | None = None
         self.request: Callable[[str, Data], Data] | None = None  # asks the client, and waits
+
+
+# ---- Tools, as they are listed and answered --------------------------------------------------------------------------
 
 
 def tool_help(service: Service, tool: str, topic: str) -> str:
@@ -10685,59 +10683,35 @@ def flat_tool(name: str) -> Data:
 
 def flat_output_schema(flat: Flat) -> Data:
     """Fields that may be null have no type: a list of types would fail on some hosts."""
-    types = {bool: "boolean", int: "integer", list: "array"}
+    schemas: dict[type, Data] = {bool: schema_of("bool"), int: schema_of("int"), list: {"type": "array", "items": {}}}
     names = [spec.partition(":")[0] for spec in flat.result.split()]
-    fields = {
-        name: {"type": types[type(FLAT_DEFAULTS[name])]} if type(FLAT_DEFAULTS.get(name)) in types else {}
-        for name in names
-    }
-    row = {
-        "type": "object",
-        "properties": {
-            name: {**each, **({"items": {}} if each.get("type") == "array" else {})} for name, each in fields.items()
-        },
-    }
+    row = {"type": "object", "properties": {name: schemas.get(type(FLAT_DEFAULTS.get(name)), {}) for name in names}}
     if not flat.rows or flat.rows == "attrs":
         return row
-    return {
-        "type": "object",
-        "properties": {
-            "result": {"type": "string"} if flat.rows in ("id", "text") else {"type": "array", "items": row}
-        },
-    }
+    result = {"type": "string"} if flat.rows in ("id", "text") else {"type": "array", "items": row}
+    return {"type": "object", "properties": {"result": result}}
 
 
 def call_flat(service: Service, name: str, arguments: Data, caller: Caller) -> Data:
     flat, caller.flat = FLAT_TOOLS[name], True
-    params = flat_params(flat)
     try:
-        bound = bind(
-            [param for param, _ in params], {key: value for key, value in arguments.items() if key != "toolCallId"}
-        )
+        given = flat_arguments(flat, arguments)
     except Failure as failure:
-        bound = {} if name_key("plan") not in arguments or len(arguments) > 1 else pick(arguments, "plan")
-        if not bound:
-            return tool_result(Reply({}, str(failure), True))
-    given = {
-        target: bound.get(param.name, param.default)
-        for param, target in params
-        if param.name in bound or isinstance(param.default, int)
-    }
-    reply = service.call(flat.action, given if set(bound) != {"plan"} else bound, caller)
-    if "postponed" in reply.data or (
-        reply.failed and not (flat.absent and reply.data.get("missing") and is_id(bound.get("id", "")))
-    ):
+        return tool_result(Reply({}, str(failure), True))
+    reply = service.call(flat.action, given, caller)
+    if flat.absent and reply.data.get("missing") and is_id(given.get("id", "")):
+        reply = Reply({**flat.absent, "id": given["id"]}, "")
+    if reply.failed or "postponed" in reply.data:
         return tool_result(reply)
-    data = {**(flat.absent or {}), **pick(bound, "id")} if reply.failed else reply.data
-    value = pick(data, "dryRun plan diff") if data.get("dryRun") else flat_result(name, data)
+    value = pick(reply.data, "dryRun plan diff") if reply.data.get("dryRun") else flat_result(name, reply.data)
     texts = [value if isinstance(value, str) else to_json(value)]
-    texts += [f"[Cut: there is more. Raise the limit, or narrow the call. {render(pick(data, 'total next'))}]"] * bool(
-        data.get("next")
-    )
-    structured = (
-        {} if flat.tag == "export" else {"structuredContent": value if isinstance(value, dict) else {"result": value}}
-    )
-    return {"content": [*({"type": "text", "text": text} for text in texts), *reply.attachments], **structured}
+    if reply.data.get("next"):
+        rest = render(pick(reply.data, "total next"))
+        texts.append(f"[Cut: there is more. Raise the limit, or narrow the call. {rest}]")
+    result: Data = {"content": [*({"type": "text", "text": text} for text in texts), *reply.attachments]}
+    if flat.tag != "export":
+        result["structuredContent"] = value if isinstance(value, dict) else {"result": value}
+    return result
 
 
 def tool_result(reply: Reply) -> Data:
@@ -10747,6 +10721,9 @@ def tool_result(reply: Reply) -> Data:
         "content": [{"type": "text", "text": reply.text}, *reply.attachments],
         **({"isError": True} if reply.failed else {}),
     }
+
+
+# ---- JSON-RPC --------------------------------------------------------------------------------------------------------
 
 
 def text_param(params: Data, name: str) -> str:
@@ -10761,6 +10738,17 @@ def object_param(params: Data, name: str) -> Data:
     return params.get(name) or {}
 
 
+def is_request(message: Any) -> bool:
+    """False for a notification or a response, which get no reply."""
+    if not isinstance(message, dict) or message.get("jsonrpc") != "2.0" or type(message.get("id", 0)) not in (int, str):
+        raise RpcError(-32600, "Not a JSON-RPC 2.0 request.", status=400)
+    if "method" not in message and ("result" in message or "error" in message):
+        return False
+    if not isinstance(message.get("method"), str):
+        raise RpcError(-32600, "A request needs a method.", status=400)
+    return "id" in message
+
+
 class Protocol:
     """JSON-RPC for all five revisions. Each message chooses its own era."""
 
@@ -10768,6 +10756,7 @@ class Protocol:
         self.service, self.settings = service, service.settings
         self.questions = Expiring(Service.PLAN_SECONDS, 100)  # a modern client's requestState, to its plan
         self.methods: dict[str, Callable[[Data, Caller], Data]] = {
+            "server/discover": lambda params, caller: {"supportedVersions": [MODERN, *LEGACY], **self.introduction},
             "tools/list": lambda params, caller: {"tools": self.tools},
             "tools/call": self.call_tool,
             "resources/list": lambda params, caller: {"resources": RESOURCES},
@@ -10781,74 +10770,58 @@ class Protocol:
     def handle(self, message: Any, session: Session, headers: Mapping[str, str] | None = None) -> tuple[Any, int]:
         """The reply to a message, if it has one, and the status for HTTP."""
         if isinstance(message, list) and 0 < len(message) <= MAX_STEPS and session.version == "2025-03-26":
-            plain_requests = (
-                each if isinstance(each, dict) and each.get("method") != "initialize" else None for each in message
-            )
-            replies = [reply for reply, _ in (self.handle(each, session, headers) for each in plain_requests) if reply]
-            return replies or None, 200 if replies else 202
+            return self.handle_batch(message, session, headers)
         id = message.get("id") if isinstance(message, dict) else None
         envelope = {"jsonrpc": "2.0", **({"id": id} if type(id) in (int, str) else {})}
         try:
-            if (
-                not isinstance(message, dict)
-                or message.get("jsonrpc") != "2.0"
-                or ("id" in message and "id" not in envelope)
-            ):
-                raise RpcError(-32600, "Not a JSON-RPC 2.0 request.", status=400)
-            if "method" not in message and ("result" in message or "error" in message):
+            if not is_request(message):
                 return None, 202
-            if not isinstance(message.get("method"), str):
-                raise RpcError(-32600, "A request needs a method.", status=400)
-            if "id" not in message:
-                return None, 202
-            return {
-                **envelope,
-                "result": self.answer(id, message["method"], object_param(message, "params"), session, headers),
-            }, 200
+            result = self.answer(id, message["method"], object_param(message, "params"), session, headers)
+            return {**envelope, "result": result}, 200
         except RpcError as error:
             return {**envelope, "error": error.error}, error.status
         except Exception as fault:  # every request gets a reply
             self.service.log("error", where_raised(fault))
             return {**envelope, **rpc_fault(-32603, f"Internal error ({type(fault).__name__}).")}, 200
 
+    def handle_batch(self, messages: list[Any], session: Session, headers: Mapping[str, str] | None) -> tuple[Any, int]:
+        allowed = (each if isinstance(each, dict) and each.get("method") != "initialize" else None for each in messages)
+        replies = [reply for reply, _ in (self.handle(each, session, headers) for each in allowed) if reply]
+        return (replies, 200) if replies else (None, 202)
+
     def answer(self, id: Any, method: str, params: Data, session: Session, headers: Mapping[str, str] | None) -> Data:
         meta = object_param(params, "_meta")
-        announced = (headers or {}).get("mcp-protocol-version", LEGACY[0])
-        modern = (
-            f"{META}protocolVersion" in meta
-            or method == "server/discover"
-            or (method != "initialize" and announced not in LEGACY)
-        )
-        if modern and self.settings.legacy_only:
-            if method == "server/discover" or announced not in LEGACY:
-                raise RpcError(
-                    -32601 if method == "server/discover" else -32600, "This server wants initialize.", status=400
-                )
-            modern = False
+        modern = self.is_modern(method, meta, headers or {})
         if modern:
             check_modern(method, params, headers)
         caller = session.callers.get(id) or Caller(session.transport)
         caller.protocol = MODERN if modern else session.version
-        self.equip(
-            caller, meta.get(f"{META}clientCapabilities", {}) if modern else session.capabilities, params, session
-        )
+        capabilities = meta.get(f"{META}clientCapabilities", {}) if modern else session.capabilities
+        self.equip(caller, capabilities, params, session)
         if method.endswith("/list") and params.get("cursor") is not None:
             raise RpcError(-32602, "There is no further page.")
         if method in self.methods:
             result = self.methods[method](params, caller)
-        elif method == "server/discover":
-            result = {"supportedVersions": [MODERN, *LEGACY], **self.introduction}
-        elif method == "initialize" and not modern:
-            session.version = params["protocolVersion"] if params.get("protocolVersion") in LEGACY else LEGACY[0]
-            session.capabilities = object_param(params, "capabilities")
-            result = {"protocolVersion": session.version, "serverInfo": SERVER_INFO, **self.introduction}
-        elif method == "ping" and not modern:
-            result = {}
+        elif method in ("initialize", "ping") and not modern:
+            result = self.initialize(params, session) if method == "initialize" else {}
         else:
             raise RpcError(-32601, f"There is no method {shorten(method, 80)}.", status=404 if modern else 200)
-        if modern and method.endswith(("/list", "/read", "/discover")):
-            result = {**result, "ttlMs": 0 if method == "resources/read" else 300_000, "cacheScope": "private"}
-        return {"resultType": "complete", **result, "_meta": {f"{META}serverInfo": SERVER_INFO}} if modern else result
+        return modern_result(method, result) if modern else result
+
+    def is_modern(self, method: str, meta: Data, headers: Mapping[str, str]) -> bool:
+        announced = method != "initialize" and headers.get("mcp-protocol-version", LEGACY[0]) not in LEGACY
+        if not self.settings.legacy_only:
+            return announced or method == "server/discover" or f"{META}protocolVersion" in meta
+        if announced or method == "server/discover":
+            raise RpcError(
+                -32601 if method == "server/discover" else -32600, "This server wants initialize.", status=400
+            )
+        return False
+
+    def initialize(self, params: Data, session: Session) -> Data:
+        session.version = params["protocolVersion"] if params.get("protocolVersion") in LEGACY else LEGACY[0]
+        session.capabilities = object_param(params, "capabilities")
+        return {"protocolVersion": session.version, "serverInfo": SERVER_INFO, **self.introduction}
 
     @property
     def introduction(self) -> Data:
@@ -10915,36 +10888,37 @@ class Protocol:
 
     def read_resource(self, params: Data, caller: Caller) -> Data:
         uri = text_param(params, "uri")
-        kind, _, rest = uri.removeprefix("siyuan://").partition("/") if uri.startswith("siyuan://") else ("", "", "")
-        text, media, detail = "", "text/plain", ""
-        if kind == "schema" and not rest:
-            text = "\n".join(f"{table}: {columns}" for table, columns in SQL_TABLES.items()) + "\n" + SCHEMA_NOTES
-        elif kind == "status" and not rest:
-            text, media = to_json({**health(self.service), "transport": caller.name}), "application/json"
-        elif kind == "help":
-            tool, _, verb = rest.removeprefix("action/").partition("/")
-            known = tool in TOOLS and (not verb or f"{tool}.{verb}" in ACTIONS)
-            text = tool_help(self.service, tool, verb) if known else INSTRUCTIONS * (not rest)
-        elif kind in ("notebooks", "note") and bool(rest) == (kind == "note"):
-            call = (
-                ("fs.read", {"path": "/" + unquote(rest), "blockLimit": MAX_WINDOW_BLOCKS})
-                if rest
-                else ("notebook.list", {})
-            )
-            reply = self.service.call(*call, caller)
-            if reply.failed and not reply.data.get("missing"):
-                raise RpcError(-32603, reply.text)
-            if reply.failed:
-                detail = f" {reply.text}"
-            else:
-                text, media = (
-                    (reply.text, "text/markdown") if rest else (to_json(reply.data["notebooks"]), "application/json")
-                )
-        if not text:
-            raise RpcError(
-                -32602 if caller.protocol == MODERN else -32002, f"There is no such resource.{detail}", {"uri": uri}
-            )
+        try:
+            media, text = self.resource(uri, caller)
+        except Missing as missing:
+            code = -32602 if caller.protocol == MODERN else -32002
+            raise RpcError(code, f"There is no such resource. {missing}".strip(), {"uri": uri}) from None
         return {"contents": [{"uri": uri, "mimeType": media, "text": text}]}
+
+    def resource(self, uri: str, caller: Caller) -> tuple[str, str]:
+        """A resource's media type and text."""
+        if uri == "siyuan://schema":
+            tables = "".join(f"{table}: {columns}\n" for table, columns in SQL_TABLES.items())
+            return "text/plain", tables + SCHEMA_NOTES
+        if uri == "siyuan://status":
+            return "application/json", to_json({**health(self.service), "transport": caller.name})
+        if uri == "siyuan://notebooks":
+            return "application/json", to_json(self.read_action("notebook.list", {}, caller).data["notebooks"])
+        if note := rx("(?s)siyuan://note(/.+)").fullmatch(uri):
+            arguments = {"path": unquote(note[1]), "blockLimit": MAX_WINDOW_BLOCKS}
+            return "text/markdown", self.read_action("fs.read", arguments, caller).text
+        if uri.rstrip("/") == "siyuan://help":
+            return "text/plain", INSTRUCTIONS
+        topic = rx(r"siyuan://help/(?:action/)?(\w+)(?:/(\w*))?").fullmatch(uri)
+        if topic and topic[1] in TOOLS and (not topic[2] or f"{topic[1]}.{topic[2]}" in ACTIONS):
+            return "text/plain", tool_help(self.service, topic[1], topic[2] or "")
+        raise Missing("")
+
+    def read_action(self, name: str, arguments: Data, caller: Caller) -> Reply:
+        reply = self.service.call(name, arguments, caller)
+        if reply.failed:
+            raise Missing(reply.text) if reply.data.get("missing") else RpcError(-32603, reply.text)
+        return reply
 
     def list_prompts(self, params: Data, caller: Caller) -> Data:
         prompts = [
@@ -10987,38 +10961,6 @@ class Protocol:
         return {"completion": {"values": values[:100], "total": len(values), "hasMore": len(values) > 100}}
 
 
-RESOURCES = [
-    {
-        "uri": "siyuan://schema",
-        "name": "schema",
-        "description": "The SQL tables and block types.",
-        "mimeType": "text/plain",
-    },
-    {"uri": "siyuan://notebooks", "name": "notebooks", "description": "The notebooks.", "mimeType": "application/json"},
-    {
-        "uri": "siyuan://status",
-        "name": "status",
-        "description": "Versions, and whether SiYuan answers.",
-        "mimeType": "application/json",
-    },
-    {"uri": "siyuan://help", "name": "help", "description": "How to use the tools.", "mimeType": "text/plain"},
-]
-RESOURCE_TEMPLATES = [
-    {
-        "uriTemplate": "siyuan://note/{+path}",
-        "name": "note",
-        "description": "A note, by Notebook/Folder/Note.",
-        "mimeType": "text/markdown",
-    },
-    {
-        "uriTemplate": "siyuan://help/action/{tool}/{action}",
-        "name": "action help",
-        "description": "One action.",
-        "mimeType": "text/plain",
-    },
-]
-
-
 def check_modern(method: str, params: Data, headers: Mapping[str, str] | None) -> None:
     meta = object_param(params, "_meta")
     version = meta.get(f"{META}protocolVersion")
@@ -11038,6 +10980,12 @@ def check_modern(method: str, params: Data, headers: Mapping[str, str] | None) -
         )
         if (binascii.a2b_base64(encoded[1].encode()).decode(errors="replace") if encoded else sent) != wanted:
             raise RpcError(-32020, f"The {header} header must equal its value in the body.", status=400)
+
+
+def modern_result(method: str, result: Data) -> Data:
+    if method.endswith(("/list", "/read", "/discover")):
+        result = {**result, "ttlMs": 0 if method == "resources/read" else 300_000, "cacheScope": "private"}
+    return {"resultType": "complete", **result, "_meta": {f"{META}serverInfo": SERVER_INFO}}
 
 
 def confirmation_form(question: str) -> Data:
@@ -11189,9 +11137,8 @@ class HttpApp:
 
     def __init__(self, protocol: Protocol) -> None:
         self.protocol, self.settings = protocol, protocol.settings
-        self.hosts = {host_of(each) for each in (*LOOPBACK, self.settings.host, *self.settings.allowed_hosts)} - {
-            "0.0.0.0"
-        }
+        self.hosts = {host_of(each) for each in (*LOOPBACK, self.settings.host, *self.settings.allowed_hosts)}
+        self.hosts.discard("0.0.0.0")
         self.busy = InFlight()
         self.origins = {origin.lower().rstrip("/") for origin in self.settings.allowed_origins}
 
@@ -11267,12 +11214,48 @@ def read_body(stream: BinaryIO, headers: Mapping[str, str]) -> bytes:
     return bytes(body)
 
 
+def reply_headers(status: int, request: Mapping[str, str], length: int, *, close: bool) -> dict[str, str]:
+    headers = {401: {"WWW-Authenticate": "Bearer"}, 405: {"Allow": "POST"}}.get(status, {})
+    if "origin" in request and status != 403 and request["origin"].isprintable():
+        allowed = "Authorization, Content-Type, MCP-Protocol-Version, Mcp-Method, Mcp-Name"
+        headers.update({"Access-Control-Allow-Origin": request["origin"], "Access-Control-Allow-Headers": allowed})
+    if length:
+        headers["Content-Type"] = "application/json"
+    if close:
+        headers["Connection"] = "close"
+    return {**headers, "Content-Length": str(length)}
+
+
 def http_server(app: HttpApp, port: int) -> http.server.ThreadingHTTPServer:
+    """The classes are made here and in http_handler, so that a stdio server need not import their bases."""
     import http.server
-    import io
     import socket
 
     slots = threading.Semaphore(MAX_CONNECTIONS)
+
+    class Server(http.server.ThreadingHTTPServer):
+        request_queue_size = MAX_CONNECTIONS
+        address_family = socket.AF_INET6 if ":" in app.settings.host else socket.AF_INET
+
+        def verify_request(self, request: Any, client_address: Any) -> bool:
+            return slots.acquire(blocking=False)
+
+        def process_request_thread(self, request: Any, client_address: Any) -> None:
+            try:
+                super().process_request_thread(request, client_address)
+            finally:
+                slots.release()
+
+        def handle_error(self, request: Any, client_address: Any) -> None:
+            app.protocol.service.log("debug", f"connection ended by {type(sys.exc_info()[1]).__name__}")
+
+    return Server((app.settings.host.strip("[]"), port), http_handler(app))
+
+
+def http_handler(app: HttpApp) -> type[http.server.BaseHTTPRequestHandler]:
+    import http.server
+    import io
+    import socket
 
     class Reader(socket.SocketIO):
         """A client may not keep a connection by sending a byte now and then."""
@@ -11323,17 +11306,8 @@ def http_server(app: HttpApp, port: int) -> http.server.ThreadingHTTPServer:
 
         def reply(self, message: Any, status: int, headers: Mapping[str, str], *, close: bool) -> None:
             body = encode_message(message) if message else b""
-            extra = {401: {"WWW-Authenticate": "Bearer"}, 405: {"Allow": "POST"}}.get(status, {})
-            if "origin" in headers and status != 403 and headers["origin"].isprintable():
-                allowed = "Authorization, Content-Type, MCP-Protocol-Version, Mcp-Method, Mcp-Name"
-                extra.update(
-                    {"Access-Control-Allow-Origin": headers["origin"], "Access-Control-Allow-Headers": allowed}
-                )
-            extra.update(
-                {"Content-Type": "application/json"} if body else {}, **{"Connection": "close"} if close else {}
-            )
             self.send_response(status)
-            for name, value in {**extra, "Content-Length": str(len(body))}.items():
+            for name, value in reply_headers(status, headers, len(body), close=close).items():
                 self.send_header(name, value)
             self.end_headers()
             self.wfile.write(body)
@@ -11342,23 +11316,7 @@ def http_server(app: HttpApp, port: int) -> http.server.ThreadingHTTPServer:
         def log_message(self, format: str, *args: Any) -> None:
             """The pipeline logs each call. A request line could hold a key."""
 
-    class Server(http.server.ThreadingHTTPServer):
-        request_queue_size = MAX_CONNECTIONS
-        address_family = socket.AF_INET6 if ":" in app.settings.host else socket.AF_INET
-
-        def verify_request(self, request: Any, client_address: Any) -> bool:
-            return slots.acquire(blocking=False)
-
-        def process_request_thread(self, request: Any, client_address: Any) -> None:
-            try:
-                super().process_request_thread(request, client_address)
-            finally:
-                slots.release()
-
-        def handle_error(self, request: Any, client_address: Any) -> None:
-            app.protocol.service.log("debug", f"connection ended by {type(sys.exc_info()[1]).__name__}")
-
-    return Server((app.settings.host.strip("[]"), port), Handler)
+    return Handler
 
 
 def serve(service: Service) -> int:
@@ -11470,60 +11428,69 @@ def as_list(text: Any) -> list[Any]:
     return [text]
 
 
-def run_command(service: Service, tool: str, words: Sequence[str]) -> int:
+def command_help(service: Service, tool: str, topic: str) -> str:
+    """A tool's help, with its arguments spelt as flags."""
+
+    def flag(argument: re.Match[str]) -> str:
+        return "  --" + rx(r"(?<=[a-z])(?=[A-Z])|_").sub("-", argument[1]).lower()
+
+    text = rx(r"(?m)^- (\w+)").sub(flag, tool_help(service, tool, topic))
+    return text.replace("dryRun, plan, idempotencyKey", "--dry-run and --yes").replace("topic=ACTION", "ACTION --help")
+
+
+class Operator(Caller):
+    """The person at the command line."""
+
+    def __init__(self) -> None:
+        super().__init__("cli")
+        self.agrees = self.declined = False  # --yes was given; a question got no yes
+        self.ask, self.progress = self.confirm, self.show_progress
+
+    def confirm(self, question: str, plan: str) -> bool:
+        if not self.agrees:
+            present = sys.stdin.isatty()
+            sys.stderr.write(question + ("\nGo ahead? [y/N] " if present else "\nPass --yes to go ahead.\n"))
+            sys.stderr.flush()
+            self.declined = not (present and sys.stdin.readline().strip().lower() in ("y", "yes"))
+        return not self.declined
+
+    @staticmethod
+    def show_progress(done: int, total: int) -> None:
+        if total > 20 and sys.stderr.isatty():
+            print(f"{done}/{total}", end="\r", file=sys.stderr)
+
+
+def run_tool(service: Service, tool: str, words: Sequence[str]) -> int:
     verb = words[0].replace("-", "_") if words and not words[0].startswith("-") else ""
-    if not verb or verb == "help" or words[-1] == "--help" or words[1:] == ["-h"]:
-        if verb not in ("", "help"):
-            service.action(f"{tool}.{verb}", Caller("cli"))
-        text = tool_help(service, tool, words[1] if verb == "help" and words[1:] else verb)
-        flags = rx(r"(?m)^- (\w+)").sub(
-            lambda name: "  --" + rx(r"(?<=[a-z])(?=[A-Z])|_").sub("-", name[1]).lower(), text
-        )
-        print(
-            flags.replace("dryRun, plan, idempotencyKey", "--dry-run and --yes").replace(
-                "topic=ACTION", "ACTION --help"
-            )
-        )
+    if verb in ("", "help"):
+        print(command_help(service, tool, "".join(words[1:2]) if verb else ""))
         return 0
-    caller = Caller("cli")
-    action = service.action(f"{tool}.{verb}", caller)
-    arguments = command_arguments(action, words[1:])
-    as_json, yes = (coerce("bool", arguments.pop(name, False), name) for name in ("json", "yes"))
-    service.bound(
-        action, {name: value for name, value in arguments.items() if name != "dryrun"}
-    )  # bad usage is exit code 2
-    answers: list[bool] = []
+    action = service.action(f"{tool}.{verb}", Operator())
+    if words[-1] == "--help" or words[1:] == ["-h"]:
+        print(command_help(service, tool, verb))
+        return 0
+    return run_action(service, action, command_arguments(action, words[1:]))
 
-    def ask(question: str, plan: str) -> bool:
-        if not yes:
-            print(
-                question,
-                "Go ahead? [y/N] " if sys.stdin.isatty() else "Pass --yes to go ahead.\n",
-                sep="\n",
-                end="",
-                file=sys.stderr,
-            )
-        answers.append(yes or (sys.stdin.isatty() and sys.stdin.readline().strip().lower() in ("y", "yes")))
-        return answers[-1]
 
-    caller.ask = ask
-    if sys.stderr.isatty():
-        caller.progress = lambda done, total: (
-            print(f"{done}/{total}", end="\r", file=sys.stderr) if total > 20 else None
-        )
+def run_action(service: Service, action: Action, arguments: Data) -> int:
+    caller = Operator()
+    as_json, caller.agrees = (coerce("bool", arguments.pop(name, False), name) for name in ("json", "yes"))
+    # Binding here, before the pipeline does, makes bad usage exit with 2 and not with 1.
+    service.bound(action, {name: value for name, value in arguments.items() if name != "dryrun"})
     try:
         reply = service.call(action.name, arguments, caller)
     except KeyboardInterrupt:
         if action.writes:
             print("Interrupted. It may have been written: see history list before you try again.", file=sys.stderr)
         raise
-    output = (
-        to_json({**reply.data, **({"attachments": reply.attachments} if reply.attachments else {})})
-        if as_json
-        else reply.text
-    )
-    print(output, file=sys.stderr if reply.failed and not as_json else sys.stdout)
-    return 3 if answers and not answers[-1] else int(reply.failed)
+    if as_json:
+        print(to_json({**reply.data, "attachments": reply.attachments} if reply.attachments else reply.data))
+    else:
+        print(reply.text, file=sys.stderr if reply.failed else sys.stdout)
+    return 3 if caller.declined else int(reply.failed)
+
+
+# ---- doctor, config and main -----------------------------------------------------------------------------------------
 
 
 def doctor(service: Service) -> int:
@@ -11567,36 +11534,27 @@ def client_config(client: str, settings: Settings) -> str:
     """Settings to paste. They name no secret: those are for the person to fill in."""
     import shlex
 
+    if client not in CLIENTS:
+        raise Failure(f"Name a client: {', '.join(CLIENTS)}.")
     script = os.path.abspath(__file__)
     environment = {"SIYUAN_URL": settings.url, "SIYUAN_TOKEN": "YOUR_SIYUAN_TOKEN"}
-    local = {"command": sys.executable, "args": [script], "env": environment}
-    url = f"http://{settings.host.replace('0.0.0.0', '127.0.0.1')}:{int(settings.number('PORT', 8000))}/mcp"
     if client == "claude-code":
         flags = [part for pair in environment.items() for part in ("-e", "=".join(pair))]
         return shlex.join(["claude", "mcp", "add", "siyuan", *flags, "--", sys.executable, script])
     if client == "codex":
-        variables = "".join(f"\n{name} = {to_json(value)}" for name, value in environment.items())
-        return (
-            f"[mcp_servers.siyuan]\ncommand = {to_json(sys.executable)}\nargs = "
-            f"{to_json([script])}\n\n[mcp_servers.siyuan.env]{variables}"
-        )
-    bridge = {
-        "command": "npx",
-        "args": ["mcp-remote", url, "--header", "Authorization:${AUTH}"],
-        "env": {"AUTH": "Bearer YOUR_MCP_API_KEY"},
-    }
+        lines = ["[mcp_servers.siyuan]", f"command = {to_json(sys.executable)}", f"args = {to_json([script])}", ""]
+        lines += ["[mcp_servers.siyuan.env]", *(f"{name} = {to_json(value)}" for name, value in environment.items())]
+        return "\n".join(lines)
+    local = {"command": sys.executable, "args": [script], "env": environment}
+    url = f"http://{settings.host.replace('0.0.0.0', '127.0.0.1')}:{int(settings.number('PORT', 8000))}/mcp"
+    bearer, bridge = "Bearer YOUR_MCP_API_KEY", ["mcp-remote", url, "--header", "Authorization:${AUTH}"]
     entry = {
-        "http": {"type": "http", "url": url, "headers": {"Authorization": "Bearer YOUR_MCP_API_KEY"}},
-        "mcp-remote": bridge,
-    }
-    if client not in CLIENTS:
-        raise Failure(f"Name a client: {', '.join(CLIENTS)}.")
-    servers = (
-        {"servers": {"siyuan": {"type": "stdio", **local}}}
-        if client == "vscode"
-        else {"mcpServers": {"siyuan": entry.get(client, local)}}
-    )
-    return json.dumps(servers, indent=2, ensure_ascii=False)
+        "vscode": {"type": "stdio", **local},
+        "http": {"type": "http", "url": url, "headers": {"Authorization": bearer}},
+        "mcp-remote": {"command": "npx", "args": bridge, "env": {"AUTH": bearer}},
+    }.get(client, local)
+    section = "servers" if client == "vscode" else "mcpServers"
+    return json.dumps({section: {"siyuan": entry}}, indent=2, ensure_ascii=False)
 
 
 def configured(words: list[str]) -> Settings:
@@ -11618,6 +11576,20 @@ def configured(words: list[str]) -> Settings:
     return settings
 
 
+def run_command(service: Service, command: str, words: Sequence[str]) -> int:
+    if command in TOOLS:
+        return run_tool(service, command, words)
+    if (command == "doctor" and words) or (command == "config" and words[1:]):
+        raise Failure("--env-file, --host and --port come before the command.")
+    if command == "doctor":
+        return doctor(service)
+    texts = {"--help": USAGE, "-h": USAGE, "help": USAGE, "--version": __version__}
+    if command != "config" and command not in texts:
+        raise Failure(f"There is no command {command!r}.{suggestion(command, [*TOOLS, 'doctor', 'config'])}\n{USAGE}")
+    print(texts.get(command) or client_config("".join(words), service.settings))
+    return 0
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     import gc
     import signal
@@ -11630,21 +11602,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     service = None
     try:
         service = Service(configured(words))
-        command = words[0] if words else ""
-        if not words:
-            return serve(service)
-        if command in TOOLS:
-            return run_command(service, command, words[1:])
-        if command in ("doctor", "config") and words[1 + (command == "config") :]:
-            raise Failure("--env-file, --host and --port come before the command.")
-        if command == "doctor":
-            return doctor(service)
-        texts = {"--help": USAGE, "-h": USAGE, "help": USAGE, "--version": __version__}
-        if command != "config" and command not in texts:
-            raise Failure(
-                f"There is no command {command!r}.{suggestion(command, [*TOOLS, 'doctor', 'config'])}\n{USAGE}"
-            )
-        print(texts.get(command) or client_config("".join(words[1:2]), service.settings))
+        return run_command(service, words[0], words[1:]) if words else serve(service)
     except Failure as failure:
         print(f"siyuan-mcp: {failure}", file=sys.stderr)
         return 2

@@ -432,7 +432,7 @@ def test_configure_changes_names_types_and_options(world, mcp, db):
         "av.configure", db=db, columns=[{"name": "State", "removeOptions": ["Gone"]}]
     )
     assert "Columns:" in mcp.fails("av.configure", db=db, columns=[{"name": "Yaer", "rename": "When"}])
-    assert "nothing to change" in mcp.fails("av.configure", db=db)
+    assert "something to change" in mcp.fails("av.configure", db=db)
 
 
 def test_configure_can_be_repeated(world, mcp, db):
