@@ -933,6 +933,27 @@ def block_from_node(node: Data, depth: int = 0) -> Block:
     return Block(kind, sub, text, spans, children, node["ID"], node_attrs(node))
 
 
+class Unread(Block):
+    """A stored block that is made from its JSON when it is first looked into. A window of a long note needs few."""
+
+    __slots__ = ("node",)
+
+    def __init__(self, node: Data) -> None:
+        self.kind, self.id, self.known_view, self.known_index = KINDS[node["Type"]], node["ID"], None, None
+        self.node: Data | None = node
+
+    def __getattr__(self, name: str) -> Any:
+        node = self.node  # another thread may be at the same work
+        if node is not None:
+            try:
+                read = block_from_node(node)
+            except (KeyError, TypeError, ValueError):
+                raise Failure(f"Block {self.id} is damaged in the note's file.") from None
+            self.sub, self.text, self.attrs = read.sub, read.text, read.attrs
+            self.spans, self.children, self.node = read.spans, read.children, None
+        return object.__getattribute__(self, name)
+
+
 def container_from_node(kind: str, node: Data) -> tuple[str, str, Sequence[Span]]:
     listing = node.get("ListData", {})
     flavour = {1: "o", 3: "t"}.get(listing.get("Typ"), "u")
@@ -1275,18 +1296,42 @@ def hoist_spaces(spans: Iterable[Span]) -> Iterator[Span]:
             yield from (part for part in (Span(before), span._replace(text=core), Span(after)) if part.text)
 
 
-def inline_view(spans: Sequence[Span]) -> str:
-    """Markdown that parses back to these spans, with escapes or HTML tags only where nothing simpler would."""
+def trimmed(spans: Sequence[Span]) -> list[Span]:
+    """Spans without the white space at the ends of their lines, which Markdown cannot hold."""
+    result = []
+    for span in spans:
+        first, *rest = span.text.split("\n")
+        lines = [first.rstrip(), *map(str.strip, rest[:-1]), rest[-1].lstrip()] if rest else [first]
+        result.append(span._replace(text="\n".join(lines)))
+    result = merge_spans(hoist_spaces(result))
+    for at, strip in ((0, str.lstrip), (-1, str.rstrip)):
+        if result and not result[at].marks:
+            result[at] = Span(strip(result[at].text))
+    return [span for span in result if span.text]
+
+
+def inline_view(spans: Sequence[Span], breaks: str) -> str:
+    """Markdown that parses back to these spans, with escapes or HTML tags only where nothing simpler would.
+
+    The line breaks that match `breaks` are written as <br>.
+    """
+
+    def finished(text: str) -> str:
+        if "\n" not in text:
+            return text.strip()
+        lines = "\n".join(line.strip() for line in text.strip().split("\n"))
+        return rx(breaks).sub(lambda found: "<br>" * len(found[0]), lines)
+
     if plainly_safe(spans):
-        return render_marks(spans, str)
-    visible = merge_spans(hoist_spaces(merge_spans(map(shown, spans))))
+        return finished(render_marks(spans, str))
+    visible = trimmed(merge_spans(hoist_spaces(merge_spans(map(shown, spans)))))
     if plainly_safe(visible):
-        return render_marks(visible, str)
+        return finished(render_marks(visible, str))
     wanted = signature(Block("p", spans=visible))
-    for attempt in (render_marks(visible, as_text) for as_text in (str, escape_markdown)):
+    for attempt in (finished(render_marks(visible, as_text)) for as_text in (str, escape_markdown)):
         if signature(Block("p", spans=[shown(span) for span in parse_inline(attempt)])) == wanted:
             return attempt
-    return "".join(map(span_as_html, visible))
+    return finished("".join(map(span_as_html, visible)))
 
 
 def plainly_safe(spans: Sequence[Span]) -> bool:
@@ -1294,7 +1339,9 @@ def plainly_safe(spans: Sequence[Span]) -> bool:
     special, previous = rx(r"[\\`*_~=\[\]<$#^&{]|\(\(|\)\)|!$"), None
     for span in spans:
         text, marks, _ = span
-        if bool(marks) is previous or not text or special.search(text) or (marks and text != text.strip()):
+        if bool(marks) is previous or not text or special.search(text):
+            return False
+        if marks and (text != text.strip() or "\n" in text):
             return False
         web_link = (
             marks == ("a",)
@@ -1397,6 +1444,8 @@ BLOCK_START = rf"""(?x)[ \t]*(?:
   | (?P<attributes>(?-x:{ATTRIBUTE_LIST})[ \t]*$)
   | (?P<html><(?:(?:{HTML_TAGS})(?:[ \t>]|$)|!--))
 )"""
+CALLOUT_START = r"\[!([^\s\]]+)\](?!\()(.*)"
+TASK_BOX = r"\[([ -Z^-~])\](?:[ \t]+|$)"
 TABLE_RULE = r"(?=.*\|)[ \t]*(?:\|[ \t]*)?:?-+:?[ \t]*(?:\|[ \t]*:?-+:?[ \t]*)*(?:\|[ \t]*)?"
 
 
@@ -1423,13 +1472,13 @@ def body_view(blocks: Iterable[Block]) -> str:
 
 
 def one_line(spans: Sequence[Span]) -> str:
-    return "<br>".join(line.strip() for line in inline_view(spans).strip().split("\n"))
+    return inline_view(spans, r"\n")
 
 
 def leaf_view(block: Block) -> str:
     kind, text = block.kind, block.text
     if kind == "p":
-        return paragraph_view(inline_view(block.spans).strip())
+        return paragraph_view(inline_view(block.spans, r"\n{2,}"))
     if kind == "h":
         return rx(r" (#+)$").sub(r" \\\1", f"{'#' * int(block.sub or 1)} {one_line(block.spans)}".rstrip())
     if kind == "c":
@@ -1451,15 +1500,11 @@ def leaf_view(block: Block) -> str:
 
 def paragraph_view(text: str) -> str:
     """Escape the lines that would read as the start of another block."""
-    lines = [line.strip() for line in text.split("\n")]
+    lines = text.split("\n")
     for at, line in enumerate(lines):
-        if (
-            line
-            and not line[0].isalpha()
-            and (rx(BLOCK_START).match(line) or rx(TABLE_RULE + r"|\}\}\}").fullmatch(line))
-        ):
+        if not line[:1].isalpha() and (rx(BLOCK_START).match(line) or rx(TABLE_RULE + r"|\}\}\}").fullmatch(line)):
             lines[at] = rx(r"^[0-9]*").sub(r"\g<0>\\", line)
-    return rx(r"\n{2,}").sub(lambda gap: "<br>" * len(gap[0]), "\n".join(lines)) if len(lines) > 1 else lines[0]
+    return "\n".join(lines)
 
 
 def table_view(table: Block) -> str:
@@ -1482,8 +1527,8 @@ def container_view(block: Block) -> str:
     if block.kind == "callout":
         title = one_line(block.spans)
         body = f"[!{block.sub}] {'' if title == block.sub.capitalize() else title}".rstrip() + "\n" + body
-    elif body.startswith("[!"):
-        body = "\\" + body
+    elif rx(CALLOUT_START).match(body):
+        body = "[\\" + body[1:]  # the bracket may open a link
     return "\n".join(f"> {line}" if line else ">" for line in body.split("\n"))
 
 
@@ -1504,7 +1549,7 @@ def item_view(item: Block) -> str:
             body, previous = body + text, child.kind
     if item.sub[0] == "[":
         body = f"{item.sub.replace('X', 'x')} {body}"
-    elif rx(r"\[.\](\s|$)").match(body):
+    elif rx(f"(?m){TASK_BOX}").match(body):
         body = "\\" + body
     first, *rest = body.split("\n")
     return "\n".join([(marker + first).rstrip(), *(" " * len(marker) + line if line else "" for line in rest)])
@@ -1676,7 +1721,7 @@ class BlockParser:
             if not marker and not (lines[-1].strip() and self.continues_text(self.lines[self.at])):
                 break
             lines.append(self.next_line()[marker.end() if marker else 0 :])
-        callout = rx(r"\[!([^\s\]]+)\](?!\()(.*)").fullmatch(lines[0])
+        callout = rx(CALLOUT_START).fullmatch(lines[0])
         if not callout:
             return Block("b", children=self.inner(lines))
         kind = callout[1].upper() if callout[1].upper() in CALLOUT_ICONS else callout[1]
@@ -1700,7 +1745,7 @@ class BlockParser:
         line, marker = self.next_line(), start["item"].strip()
         indent = indent_of(line)
         width = indent + len(marker) + 1
-        head = rx(rf"(?:{ATTRIBUTE_LIST})?(?:\[([ -Z^-~])\](?:[ \t]+|$))?").match(line, start.end())
+        head = rx(rf"(?:{ATTRIBUTE_LIST})?(?:{TASK_BOX})?").match(line, start.end())
         assert head
         lines = [line[head.end() :]]
         while self.at < len(self.lines):
@@ -3136,8 +3181,8 @@ class Stored:
     @functools.cached_property
     def revision(self) -> str:
         """Of IDs and content. Attributes are left out, so that folding a heading causes no conflict."""
-        attributes = re.compile(rb'"Properties": ?\{[^}]*\}| updated="\d+"')
-        return digest(attributes.sub(b"", self.content))[:10]
+        attributes = rb'"Properties": ?\{[^}]*\}' if self.sources else rb' updated="\d+"'  # in a file, or in HTML
+        return digest(re.sub(attributes, b"", self.content))[:10]
 
 
 class Database(NamedTuple):
@@ -3242,7 +3287,7 @@ def note_from_file(content: bytes, earlier: Stored | None = None) -> Stored:
             source, block = known.get(text[at : at + 48], ("", None))
             if not (block and text.startswith(source, at)):
                 node, end = decode(text, at)
-                source, block = text[at:end], block_from_node(node) if node["Type"] in KINDS and "ID" in node else None
+                source, block = text[at:end], Unread(node) if node["Type"] in KINDS and "ID" in node else None
             at += len(source)
             if block:
                 sources.append(source)
@@ -4728,8 +4773,10 @@ class Writer:
 
     def relocate_notes(self) -> None:
         gone = {change.owner for change in self.of("note") if not change.after}
-        if self.of("parent") or gone:
-            pause(0.15)  # (kernel: 128 ms after a save it looks at the note's ancestors, and re-creates any that left)
+        leaving = [*(change.owner for change in self.of("parent")), *sorted(gone)]
+        if any(map(self.has_children, leaving)):
+            pause(0.15)  # (kernel: 128 ms after a save it loads the note's parent, and re-creates ancestors that left)
+        if leaving:
             # (kernel: a note still queued for the index makes it create that note's old parents again, as "Untitled")
             self.kernel.settle()
         renamed = self.of("title") + [change for change in self.of("conf") if change.key in ("name", "icon")]
@@ -4738,6 +4785,10 @@ class Writer:
         for change in self.of("title"):
             self.kernel.write("filetree/renameDocByID", id=change.owner, title=change.after)
         self.remove_notes(gone)
+
+    def has_children(self, id: str) -> bool:
+        home = self.homes[id]
+        return self.draft.is_encrypted(home) or bool(self.kernel.list_folder(home.file.removesuffix(".sy")))
 
     def move_notes(self) -> None:
         def order(move: Change) -> tuple[int, str]:
@@ -6092,6 +6143,7 @@ TOOLS = {
 BY_PATH = {"id": "notebook path"}
 IN_NOTEBOOK = {"path": "notebook path"}
 LEAVES = ("h", "p", "c", "m", "t")
+IS_NOTE = "parent_id='' AND type='d'"  # the first test is there for its index, which type has not
 ROW = "id, type, root_id, box, path, hpath"
 
 
@@ -6149,7 +6201,7 @@ def fs_tree(ws: Call, path: Folder = Place(), max_depth: int = 3) -> Data:
 def note_tree(ws: Call, top: Place, depth: int, *, with_ids: bool) -> list[Data]:
     unlisted = "id = box OR instr(ial, 'custom-hidden=\"true\"')"
     rows = ws.select(
-        f"SELECT DISTINCT box, path, hpath FROM blocks WHERE type='d' AND {top.sql()} AND NOT ({unlisted})"
+        f"SELECT DISTINCT box, path, hpath FROM blocks WHERE {IS_NOTE} AND {top.sql()} AND NOT ({unlisted})"
     )
     boxes = [each for each in ws.notebook_places() if ws.visible(each) and not ws.is_closed(each)]
     places = sorted(
@@ -6921,7 +6973,7 @@ def search_tag(ws: Call, k: str) -> Data:
 
 
 def notes_page(ws: Workspace, condition: str, page: int, page_size: int, more: str = "") -> Data:
-    query = f"SELECT id, content AS title, box, path, hpath, updated{more} FROM blocks b WHERE type='d' AND id != box"
+    query = f"SELECT id, content AS title, box, path, hpath, updated{more} FROM blocks b WHERE {IS_NOTE} AND id != box"
     return index_page(
         ws, f"{query} AND {condition} GROUP BY id ORDER BY updated DESC, id DESC", page, page_size, "notes"
     )
@@ -9757,6 +9809,7 @@ a, [data-type~=block-ref], [data-type~=tag] { color: #2457c5; text-decoration: n
 [data-type~=code], [data-type~=kbd], code { font-family: "Noto Sans Mono", monospace; font-size: .9em;
 background: #eef0f2; padding: 0 .2em }
 """
+PDF_FONTS = "On Debian: `apt install fonts-noto-cjk fonts-noto-color-emoji`."
 PDF_INSTALL = (
     "PDF export needs `pip install weasyprint markdown` and Pango (`apt install libpango-1.0-0 "
     "libpangoft2-1.0-0 libharfbuzz-subset0`, or `brew install pango`)."
@@ -9783,20 +9836,34 @@ def file_export_pdf(
     if id:
         title, body, colours = last_title(id), note_html(ws, id), theme_colours(ws)
     else:
-        title, body, colours = (
-            "Export",
-            converter.markdown(clean_text(markdown), extensions=["extra", "sane_lists"]),
-            "",
-        )
+        title, colours = "Export", ""
+        body = converter.markdown(clean_text(markdown), extensions=["extra", "sane_lists"])
     size = "ledger" if page_size == "Tabloid" else page_size
-    page = (
-        f"<title>{escape(title)}</title><style>@page {{ size: {size} {orientation} }} {colours} "
-        f"{PDF_STYLE}</style>{body}"
-    )
+    style = f"@page {{ size: {size} {orientation} }} {colours} {PDF_STYLE}"
+    page = f"<title>{escape(title)}</title><style>{style}</style>{body}"
     document = weasyprint.HTML(string=page, base_url=PdfFetcher.BASE, url_fetcher=PdfFetcher(ws, weasyprint))
-    return dict(
-        deliver(ws, f"{title}.pdf", "application/pdf", document.write_pdf(jpeg_quality=image_quality), output_path)
-    )
+    with reporting_missing_glyphs(ws, weasyprint.LOGGER):
+        content = document.write_pdf(jpeg_quality=image_quality)
+    return dict(deliver(ws, f"{title}.pdf", "application/pdf", content, output_path))
+
+
+@contextlib.contextmanager
+def reporting_missing_glyphs(ws: Call, logger: Any) -> Iterator[None]:
+    """WeasyPrint prints a box for a character that no font has, and tells only its log."""
+    characters, thread = [], threading.get_ident()
+
+    def notice(record: Any) -> bool:
+        if record.thread == thread:
+            characters.extend(rx(r'^\.notdef glyph .*"(.)"').findall(record.getMessage()))
+        return True
+
+    logger.addFilter(notice)
+    try:
+        yield
+    finally:
+        logger.removeFilter(notice)
+    if characters:
+        ws.warn(f"No installed font has {shorten(''.join(unique(characters)), 20)}, so boxes are printed. {PDF_FONTS}")
 
 
 def pdf_libraries() -> tuple[Any, Any]:
@@ -9857,7 +9924,7 @@ def tag_list(ws: Call, sort: int = 0) -> Data:
     rows = ws.select(
         "SELECT content AS tag, count(DISTINCT block_id) AS count FROM spans WHERE type LIKE '%tag%' "
         # (kernel: a note's own tags are indexed with no notebook, and so outlive the removal or closing of theirs)
-        f"AND (box != '' OR block_id IN (SELECT id FROM blocks WHERE type='d')) GROUP BY 1 ORDER BY {order}"
+        f"AND (box != '' OR block_id IN (SELECT id FROM blocks WHERE {IS_NOTE})) GROUP BY 1 ORDER BY {order}"
     )
     return {"count": len(rows), "tags": rows}
 
@@ -10156,7 +10223,7 @@ CONF_TEXTS = frozenset(
 @Action("system.overview", common=True)
 def system_overview(ws: Call) -> Data:
     """The workspace at a glance: notebooks with their levels and top notes, tags, databases and decks."""
-    counts = ws.select("SELECT box, count(DISTINCT id) AS n FROM blocks WHERE type='d' AND id != box GROUP BY 1")
+    counts = ws.select(f"SELECT box, count(DISTINCT id) AS n FROM blocks WHERE {IS_NOTE} AND id != box GROUP BY 1")
     sizes = {row["box"]: row["n"] for row in counts}
     rows = [notebook_overview(ws, each, sizes.get(each.box, 0)) for each in filter(ws.visible, ws.notebook_places())]
     tags = first_few([f"{row['tag']} ({row['count']})" for row in tag_list(ws, 8)["tags"]], 40, "tag list")

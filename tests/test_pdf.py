@@ -67,7 +67,11 @@ def export(renderer):
 
     def export(mcp, **arguments):
         result = mcp("file.export_pdf", **arguments)
-        return pypdf.PdfReader(result["file"]), result.get("warnings", [])
+        warnings = result.get("warnings", [])
+        for warning in warnings:
+            if warning.startswith("No installed font"):  # pypdf cannot read the text of such a file
+                pytest.skip(warning)
+        return pypdf.PdfReader(result["file"]), warnings
 
     return export
 
@@ -96,6 +100,14 @@ def test_a_note_is_printed_with_its_title_and_every_kind_of_block(world, mcp, ex
     assert [link.get_object()["/A"]["/URI"] for link in page["/Annots"]] == ["https://example.com/?a=1&b=2"]
     assert "leftside rightside" in page.extract_text(), "the columns share a line"
     assert b"0.752941 0 0 rg" in page.get_contents().get_data(), "the theme's red"
+
+
+def test_a_character_that_no_font_has_is_reported(renderer, closed):
+    if int(siyuan_mcp.pdf_libraries()[0].__version__.partition(".")[0]) < 67:
+        pytest.skip("this WeasyPrint does not tell of missing glyphs")
+    (warning,) = closed("file.export_pdf", markdown="a \U0010fffd b \U0010fffd")["warnings"]
+    assert warning.startswith("No installed font has \U0010fffd, so boxes")
+    assert "warnings" not in closed("file.export_pdf", markdown="plain")
 
 
 def test_pages_are_numbered_and_headings_become_bookmarks(world, mcp, export):

@@ -173,3 +173,25 @@ def test_a_mark_across_a_line_break_in_a_cell_is_written_back_unchanged():
         [s.map_spans(each, lambda span: span._replace(text=span.text.replace("x", "b\nc"))) for each in note], mint
     )
     assert rewritten(old, s.body_view(old), mint) == old
+
+
+LINK = (("data-href", "http://x/"),)
+
+
+@pytest.mark.parametrize(
+    "block",
+    [
+        s.Block("b", children=[s.Block("p", spans=[s.Span("!important", ("a",), LINK)])]),
+        s.Block("b", children=[s.Block("p", spans=[s.Span("[!NOTE] no callout")])]),
+        s.Block("l", "u", children=[s.Block("i", "-", children=[s.Block("p", spans=[s.Span("] a", ("a",), LINK)])])]),
+        s.Block("p", spans=[s.Span("C:\\ \nnext")]),
+        s.Block("p", spans=[s.Span("$\n\n"), s.Span("x", ("inline-math",))]),
+        s.Block("p", spans=[s.Span("&amp;! ")]),
+        s.Block("t", children=[s.Block("tr", "head", children=[s.Block("td", spans=[s.Span("$\n$")])])]),
+    ],
+    ids=range(7),
+)
+def test_escapes_at_line_ends_and_starts_change_no_text(block):
+    (parsed,) = s.parse_markdown(s.view(block))
+    assert seen(parsed) == seen(block)
+    assert s.view(parsed) == s.view(block)
