@@ -530,6 +530,15 @@ def caseless(name: str) -> str:
     return loosely(name).casefold()
 
 
+def spellings(text: str) -> list[str]:
+    """A text in each Unicode form: an é is one character as it is typed, and two as macOS saves file names."""
+    if text.isascii():
+        return [text]
+    import unicodedata
+
+    return unique([text, unicodedata.normalize("NFC", text), unicodedata.normalize("NFD", text)])
+
+
 def named(name: str, candidates: Iterable[T], name_of: Callable[[T], str]) -> list[T]:
     """The candidates that a typed name means: the exact ones, else as loosely as it takes."""
     wanted = caseless(name)
@@ -786,6 +795,16 @@ class Block:
         return self.kind == "p" and not any(span.text.strip() for span in self.spans)
 
 
+def check_nesting(depth: int) -> None:
+    if depth > MAX_NESTING:
+        raise Failure(f"The text nests deeper than {MAX_NESTING} levels.")
+
+
+def check_size(blocks: int) -> None:
+    if blocks > MAX_BLOCKS:
+        raise Failure(f"A note may have {MAX_BLOCKS} blocks at most. Split it into several.")
+
+
 def walk(blocks: Iterable[Block]) -> Iterator[Block]:
     """Blocks and all that they hold, rows and cells too, in reading order."""
     for block in blocks:
@@ -915,8 +934,7 @@ def node_part(node: Data, kind: str, field: str = "Data") -> Any:
 
 
 def block_from_node(node: Data, depth: int = 0) -> Block:
-    if depth > MAX_NESTING:
-        raise Failure(f"The note nests deeper than {MAX_NESTING} levels.")
+    check_nesting(depth)
     kind, inner = KINDS[node["Type"]], node.get("Children", ())
     sub, text = "", ""
     spans: Sequence[Span] = ()
@@ -1240,8 +1258,7 @@ class InlineParser:
                 active[style] += step
                 if not active[style]:
                     del active[style]
-            if len(active) > MAX_NESTING:
-                raise Failure(f"The text nests deeper than {MAX_NESTING} levels.")
+            check_nesting(len(active))
             if not active:
                 yield piece
                 continue
@@ -1435,7 +1452,7 @@ HTML_TAGS = "div|table|iframe|video|audio|details|ruby|script|style|p|ul|ol|pre|
 BLOCK_START = rf"""(?x)[ \t]*(?:
     (?P<fence>`{{3,}}(?!.*`)|~{{3,}})
   | (?P<heading>\#{{1,6}}(?:[ \t]|$))
-  | (?P<rule>(?:-[ \t]*){{3,}}$|(?:\*[ \t]*){{3,}}$|(?:_[ \t]*){{3,}}$)
+  | (?P<rule>(?:-[ \t]*){{3}}[- \t]*$|(?:\*[ \t]*){{3}}[* \t]*$|(?:_[ \t]*){{3}}[_ \t]*$)
   | (?P<item>(?:[-*+]|[0-9]{{1,9}}[.)])(?:[ \t]+|$))
   | (?P<quote>>)
   | (?P<math>\$\$(?!.*\$\$.*\S))
@@ -1572,6 +1589,9 @@ def list_flavour(marker: str) -> str:
     return "t" if marker[0] == "[" else "o" if marker[0].isdigit() else "u"
 
 
+KnownBlocks = dict[str, dict[int, dict[str, Block]]]  # by first line, number of lines and view
+
+
 class BlockParser:
     """SiYuan's Markdown dialect, line by line.
 
@@ -1579,10 +1599,9 @@ class BlockParser:
     block whole even if its view would not parse back to it.
     """
 
-    def __init__(self, lines: list[str], known: Mapping[str, Mapping[int, Mapping[str, Block]]], depth: int) -> None:
-        if depth > MAX_NESTING:
-            raise Failure(f"The text nests deeper than {MAX_NESTING} levels.")
-        self.lines, self.known, self.depth = lines, known, depth
+    def __init__(self, lines: list[str], known: KnownBlocks, depth: int, tally: Iterator[int]) -> None:
+        check_nesting(depth)
+        self.lines, self.known, self.depth, self.tally = lines, known, depth, tally
         self.at = 0
         self.blocks: list[Block] = []
 
@@ -1595,11 +1614,15 @@ class BlockParser:
                 read = getattr(self, f"read_{start.lastgroup}") if start else self.read_text
                 block = read(start)
                 if block:
-                    self.blocks.append(block)
+                    self.blocks.append(self.counted(block))
         return self.blocks
 
+    def counted(self, block: Block) -> Block:
+        check_size(next(self.tally))
+        return block
+
     def inner(self, lines: list[str], levels: int = 1) -> list[Block]:
-        return BlockParser(lines, self.known, self.depth + levels).parse()
+        return BlockParser(lines, self.known, self.depth + levels, self.tally).parse()
 
     def take(self, wanted: Callable[[str], Any]) -> list[str]:
         start = self.at
@@ -1708,6 +1731,7 @@ class BlockParser:
                 fence = start["fence"]
             else:
                 open_blocks += bool(start and start["columns"]) - (text == "}}}")
+            check_nesting(self.depth + open_blocks)
             return open_blocks > 0
 
         lines = self.take(inside)
@@ -1737,7 +1761,7 @@ class BlockParser:
             if items and not self.lines[before - 1].strip() and list_flavour(item.sub) != list_flavour(items[-1].sub):
                 self.at = before  # tasks after a blank line are a list of their own
                 break
-            items.append(item)
+            items.append(self.counted(item))
             start = rx(BLOCK_START).match(self.lines[self.at]) if self.at < len(self.lines) else None
         return renumbered(Block("l", list_flavour(items[0].sub), children=items))
 
@@ -1808,7 +1832,7 @@ def cell_spans(spans: Iterable[Span]) -> list[Span]:
 
 
 def parse_markdown(text: str, known: Sequence[Block] = ()) -> list[Block]:
-    by_first_line: dict[str, dict[int, dict[str, Block]]] = {}
+    by_first_line: KnownBlocks = {}
     nested = [block for block in walk(known) if block.kind in COMPLEX]
     for block, shown_as in [*zip(nested, map(view, nested)), *zip(known, views(known))]:
         by_length = by_first_line.setdefault(shown_as.partition("\n")[0], {})
@@ -1816,7 +1840,7 @@ def parse_markdown(text: str, known: Sequence[Block] = ()) -> list[Block]:
     lines = clean_text(text).split("\n")
     if len(lines) > 10 * MAX_BLOCKS:
         raise Failure(f"The text has more than {10 * MAX_BLOCKS} lines. Split it into several notes.")
-    return BlockParser(lines, by_first_line, 0).parse()
+    return BlockParser(lines, by_first_line, 0, itertools.count(1)).parse()
 
 
 def split_front_matter(text: str) -> tuple[dict[str, list[str]], str]:
@@ -2636,6 +2660,7 @@ SQL_TABLES = {
     "file_annotation_refs": "id file_path annotation_id block_id root_id box path content type",
 }
 MAX_SQL_CHARACTERS = 100_000
+IS_NOTE = "parent_id='' AND type='d'"  # the first test is there for its index, which type has not
 # The kernel copies the results of embeds and the cells of databases, which may come from hidden notes, into these.
 BORROWED = "instr(markdown,'NodeAttributeView') OR (instr(markdown,'{{') AND type NOT IN ('p','h','c','m','t'))"
 AV_NAMES = "instr(ial,' av-names=\"')"
@@ -2662,11 +2687,14 @@ def sql_matches(column: str, pattern: str) -> str:
 
 
 def sql_contains(column: str, text: str, *, case_sensitive: bool = False) -> str:
-    if case_sensitive:
-        return f"instr({column},{sql_text(text)})"
-    if all(char.isascii() or char.lower() == char.upper() for char in text):  # SQLite folds ASCII alone
-        return f"{column} LIKE " + sql_text("%" + rx(r"[%_\\]").sub(r"\\\g<0>", text) + "%") + " ESCAPE '\\'"
-    return sql_matches(column, "(?i)" + rx(r"[\\.+*?()|\[\]{}^$]").sub(r"\\\g<0>", text))
+    def holds(text: str) -> str:
+        if case_sensitive:
+            return f"instr({column},{sql_text(text)})"
+        if all(char.isascii() or char.lower() == char.upper() for char in text):  # SQLite folds ASCII alone
+            return f"{column} LIKE " + sql_text("%" + rx(r"[%_\\]").sub(r"\\\g<0>", text) + "%") + " ESCAPE '\\'"
+        return sql_matches(column, "(?i)" + rx(r"[\\.+*?()|\[\]{}^$]").sub(r"\\\g<0>", text))
+
+    return f"({' OR '.join(map(holds, spellings(text)))})"
 
 
 def checked_select(statement: str) -> tuple[str, list[str]]:
@@ -2838,6 +2866,10 @@ def text_codec(field: str) -> Codec:
 
 def option_colour(name: str) -> str:
     return str(sum(name.encode()) % 13 + 1)
+
+
+def new_options(names: Iterable[str]) -> list[Data]:
+    return [{"name": name, "color": option_colour(name)} for name in names]
 
 
 def select_codec(parse: Callable[[Any], list[str]], show: Callable[[Any], Any]) -> Codec:
@@ -3209,6 +3241,36 @@ class Database(NamedTuple):
         relations = ((column["id"], column.get("relation") or {}) for column in self.columns)
         return {key: relation["avID"] for key, relation in relations if relation.get("isTwoWay")}
 
+    @property
+    def options(self) -> list[tuple[str, str]]:
+        """Each select option, as its column's ID and its name."""
+        return [(column["id"], each["name"]) for column in self.columns for each in column.get("options") or ()]
+
+    def with_options(self, cells: Iterable[tuple[str, Any]]) -> Database:
+        """(kernel: it adds to a select column the options that are written to its cells)"""
+        kinds, known = self.kinds, set(self.options)
+        used = ((key, name) for key, cell in cells if kinds.get(key) in ("select", "mSelect") for name in cell)
+        new = group_by(unique(pair for pair in used if pair not in known), lambda pair: pair[0])
+
+        def extended(column: Data) -> Data:
+            added = new_options(name for _, name in new.get(column["id"], ()))
+            return {**column, "options": [*(column.get("options") or ()), *added]} if added else column
+
+        return self._replace(columns=list(map(extended, self.columns)))
+
+    def without_options(self, options: Iterable[tuple[str, str]]) -> Database:
+        """Those that a row or a view's filter uses stay."""
+        unwanted, filters = set(options), to_json([each.get("filters") for each in self.views])
+        for key in {key for key, _ in unwanted}:
+            unwanted -= {(key, name) for row in self.rows.values() for name in row.get(key, ())}
+
+        def reduced(column: Data) -> Data:
+            own = column.get("options") or []
+            kept = [each for each in own if (column["id"], each["name"]) not in unwanted or each["name"] in filters]
+            return column if kept == own else {**column, "options": kept}
+
+        return self._replace(columns=list(map(reduced, self.columns)))
+
     def column(self, name: str) -> Data:
         found = by_id_or_name(name, self.columns)
         if len(found) > 1:
@@ -3296,8 +3358,8 @@ def note_from_file(content: bytes, earlier: Stored | None = None) -> Stored:
         root = Block("d", children=blocks, id=data["ID"], attrs=node_attrs(data))
     except (ValueError, KeyError, RecursionError):
         raise Failure("The note's file is damaged, or nests too deeply to be read.") from None
-    if content.count(b'"ID"') > MAX_BLOCKS and len(root.index) > MAX_BLOCKS:
-        raise Failure(f"The note has more than {MAX_BLOCKS} blocks. Split it in SiYuan.")
+    if len(content) > 50 * MAX_BLOCKS and content.count(b'"ID"') > MAX_BLOCKS:  # the exact count costs a full parse
+        check_size(len(root.index))
     return Stored(root, content, sources)
 
 
@@ -3651,15 +3713,21 @@ class Workspace:
                 closed = any(self.is_closed(each) for each in self.notebook_places() if self.visible(each))
                 return Missing(f"Nothing has the ID {first}." + " It may be in a closed notebook." * closed)
             names = ", ".join(place.path for place in self.notebook_places() if self.visible(place)) or "none"
-            return Missing(f"No such notebook or note. Notebooks: {shorten(names, 600)}. {ADDRESS_FORMS}")
+            elsewhere = self.titled_elsewhere("".join(segments(address)[-1:]))
+            return Missing(f"No such notebook or note.{elsewhere} Notebooks: {shorten(names, 600)}. {ADDRESS_FORMS}")
         if nearest.day:
             return Missing(f"There is no daily note {nearest.path} yet. fs append creates it.")
         parent = nearest.note
         titles = [last_title(child) for child, _ in self.listing(parent) if self.visible(child)]
-        return Missing(
-            f"No such note in {parent.path}.{suggestion(nearest.absent[0], titles)} fs ls lists them. "
-            "fs search looks deeper."
-        )
+        hints = self.titled_elsewhere(nearest.absent[-1]) + suggestion(nearest.absent[0], titles)
+        return Missing(f"No such note in {parent.path}.{hints} fs ls lists them. fs search looks deeper.")
+
+    def titled_elsewhere(self, title: str) -> str:
+        with contextlib.suppress(Failure):  # the hint needs the index, and the error does not
+            places = self.notes_where(f"{IS_NOTE} AND content={sql_text(title)} COLLATE NOCASE")
+            if places:
+                return f" With that title: {shorten(', '.join(place.path for place in places), 400)}."
+        return ""
 
     def section(self, note: Place, heading: str, create: bool) -> Place | None:
         """The section that `#Heading` or `#Top/Sub` names."""
@@ -3899,6 +3967,8 @@ class Workspace:
 KERNEL_BLOCKS_A_SECOND = 100_000
 MAX_NOTE_DEPTH = 7
 MAX_TITLE = 512
+BLOCK_KINDS = ("block", "content", "position", "attr")
+DATABASE_KINDS = ("row", "cell", "option")
 BLANK_CONTENT = {"kind": "p"}
 
 
@@ -3908,6 +3978,7 @@ class Change(NamedTuple):
     note, parent, title, rank: of the note `owner`.    conf: the setting `key` of the notebook `owner`.
     block, content, position: of the block `key` in that note.    attr: `key` is the block's ID and a name.
     row: the row `key` of the database `owner`.    cell: `key` is the row's ID and the column's.
+    option: `key` is a select column's ID and the option's name.
     """
 
     kind: str
@@ -4140,9 +4211,9 @@ class Draft(Workspace):
             )
 
     def require_database(self, id: str, level: int = NONE) -> None:
-        if self.policy.lowest < DELETE:
-            for place in self.holders(id) or [Place()]:
-                self.require(place, level)
+        """The notes are looked up even where all is allowed: the journal needs them, in case they are hidden later."""
+        for place in self.holders(id) or [Place()]:
+            self.require(place, level)
 
     def check_reach(self, changes: Sequence[Change]) -> None:
         """A new reference, database block or asset link must not draw something hidden into a visible note."""
@@ -4162,8 +4233,7 @@ class Draft(Workspace):
 
     def set_root(self, place: Place, root: Block) -> None:
         self.require(place)
-        if len(root.index) > MAX_BLOCKS:
-            raise Failure(f"A note may have {MAX_BLOCKS} blocks at most. Split the text into several notes.")
+        check_size(len(root.index))
         if root is not self.root(place):
             self.roots[place.id] = completed(root, self.mint, set(self.root(place).children)) or root
 
@@ -4396,7 +4466,9 @@ class Draft(Workspace):
             for key, other in database.two_way.items():
                 if any(key in row for row in versions):
                     self.require_database(other)
-        self.tables[database.id] = database._replace(rows=rows)
+        pairs = ((database.rows.get(id, {}), rows.get(id, {})) for id in changed)
+        written = ((key, cell) for old, new in pairs for key, cell in new.items() if cell != old.get(key))
+        self.tables[database.id] = database._replace(rows=rows).with_options(written)
 
     def effect(self, summary: str, run: Callable[[], Any], done: Callable[[], Any] | None = None) -> None:
         self.effects.append(Effect(summary, run, done))
@@ -4418,7 +4490,8 @@ class Draft(Workspace):
             Change("conf", *key, self.notebooks[key[0]].get(key[1]), value) for key, value in self.confs.items()
         ]
         for id, database in self.tables.items():
-            changes += row_changes(id, (self.stored_database(id) or database._replace(rows={})).rows, database.rows)
+            stored = self.stored_database(id) or database._replace(rows={})
+            changes += row_changes(id, stored.rows, database.rows) + option_changes(stored, database)
         return [change for change in changes if change.before != change.after]
 
     def base(self, id: str) -> Block:
@@ -4476,7 +4549,7 @@ class Draft(Workspace):
             return ["create" if after else "remove"]
         if kind in ("parent", "title"):
             return [f"move to {(self.planned_place(owner) or Place()).path}"]
-        if kind in ("row", "cell"):
+        if kind in DATABASE_KINDS:
             return [describe_row(self.tables[owner], change)]
         if kind == "content" and before["kind"] not in CONTAINERS:
             return [f"restyle block {key}"] if view(from_content(before)) == view(from_content(after)) else []
@@ -4537,10 +4610,21 @@ def row_changes(id: str, old: Mapping[str, Data], new: Mapping[str, Data]) -> li
     return changes
 
 
+def option_changes(old: Database, new: Database) -> list[Change]:
+    before, after = set(old.options), set(new.options)
+    return [
+        Change("option", new.id, " ".join(option), option in before or None, option in after or None)
+        for option in sorted(before ^ after)
+    ]
+
+
 def describe_row(database: Database, change: Change) -> str:
     if change.kind == "row":
         title = (change.after or change.before)["cells"].get(database.primary, change.key)
         return f"{'+' if change.after else '-'} row {title}"
+    if change.kind == "option":
+        key, _, name = change.key.partition(" ")
+        return f"{'+' if change.after else '-'} option {name} of {database.column(key)['name']}"
     row, key = change.key.split()
     column = {"name": "note", "type": "text"} if key == BOUND else database.column(key)
     before, after = (render_value(show_cell(column["type"], cell)) or "(empty)" for cell in change[3:])
@@ -4687,6 +4771,7 @@ class Writer:
         self.write_confs()
         for id in unique(change.owner for change in self.of("row") + self.of("cell")):
             self.write_rows(self.draft.tables[id])
+        self.remove_options()
 
     def create_notes(self) -> None:
         """Each starts as a small file that the kernel then indexes, as it does after a sync. That costs no kernel
@@ -4731,7 +4816,7 @@ class Writer:
 
     def write_blocks(self) -> None:
         draft = self.draft
-        changed = {change.owner for kind in ("block", "content", "position", "attr") for change in self.of(kind)}
+        changed = {change.owner for kind in BLOCK_KINDS for change in self.of(kind)}
         new = {id: root for id, root in draft.roots.items() if id in changed and draft.stays(id)}
         # A note that is to be removed takes part only to hand over the blocks that move out of it.
         sources = [id for id in draft.roots if id not in new and id not in draft.births and not draft.stays(id)]
@@ -4898,6 +4983,12 @@ class Writer:
         own = [(row, key, None, title) for row, title in titles.items() if title != now[row].get(key)]
         self.write_cells(database, own)
 
+    def remove_options(self) -> None:
+        gone = [(change.owner, *change.key.split(" ", 1)) for change in self.of("option") if change.before]
+        action = "removeAttrViewColOption"
+        if gone:
+            self.kernel.transact([{"action": action, "avID": id, "id": key, "data": name} for id, key, name in gone])
+
     def await_titles(self) -> None:
         """(kernel: once a row is bound or retitled, it indexes, then saves the title again, over what is newer)"""
         self.kernel.flush()
@@ -4948,12 +5039,13 @@ def intact(old: Block, planned: Block, found: Block) -> bool:
 
 # ---- Looking at changes, and playing them backwards ------------------------------------------------------------------
 
-BLOCK_KINDS = ("block", "content", "position", "attr")
-
 
 def present_value(draft: Draft, change: Change) -> Any:
     """What a change's fact is now."""
     kind, owner, key = change[:3]
+    if kind == "option":
+        database = draft.database(owner)
+        return True if database and tuple(key.split(" ", 1)) in database.options else None
     if kind in ("row", "cell"):
         database = draft.database(owner)
         row = database.rows.get(key.split()[0]) if database else None
@@ -5030,7 +5122,7 @@ def revert(draft: Draft, changes: Sequence[Change], *, force: bool = False) -> l
         revert_places(draft, todo)
         for owner, own in by_owner([change for change in todo if change.kind in BLOCK_KINDS]).items():
             revert_blocks(draft, found_place(draft, owner), own)
-        for owner, own in by_owner([change for change in todo if change.kind in ("row", "cell")]).items():
+        for owner, own in by_owner([change for change in todo if change.kind in DATABASE_KINDS]).items():
             revert_rows(draft, owner, own)
         for change in todo:
             place = draft.locate(change.owner) if change.kind == "note" and not change.before else None
@@ -5140,7 +5232,7 @@ def revert_rows(draft: Draft, id: str, changes: Sequence[Change]) -> None:
         raise Missing(id)
     rows, returning = dict(database.rows), {}
     columns = {BOUND, *(column["id"] for column in database.columns)}
-    for kind, _, key, before, _ in changes:
+    for kind, _, key, before, _ in (change for change in changes if change.kind != "option"):
         row, _, column = key.partition(" ")
         if kind == "cell" and (row not in rows or column not in columns):
             raise Missing(row)
@@ -5153,6 +5245,8 @@ def revert_rows(draft: Draft, id: str, changes: Sequence[Change]) -> None:
             del rows[row]
     order = with_returned([row for row in rows if row not in returning], returning)
     draft.set_rows(database, {row: rows[row] for row in order})
+    added = (change.key.split(" ", 1) for change in changes if change.kind == "option" and change.after)
+    draft.tables[id] = draft.tables[id].without_options((key, name) for key, name in added)
 
 
 def later_losses(planned: Iterable[Change], undone: Iterable[Change]) -> list[str]:
@@ -5410,6 +5504,7 @@ def resolve_place(kind: str, ws: Workspace, address: str) -> Place:
 ADDRESS_TYPES = ("Folder", "Notebook", "Note", "Part", "Scope", "Target", "NewNote", "Parts", "Asset", "Database")
 JSON_TYPES = {"int": "integer", "float": "number", "bool": "boolean", "Data": "object"}
 SPELLINGS = {"include_block_ids": "includeBlockIds", "item_id": "item_id", "replace_all": "replace_all"}
+OPERATOR_NAMES = {"eq": "=", "==": "=", "ne": "!=", "<>": "!=", "lt": "<", "lte": "<=", "gt": ">", "gte": ">="}
 REQUIRED: Any = object()
 
 
@@ -5438,6 +5533,7 @@ def name_key(name: str) -> str:
     return name.replace("_", "").replace("-", "").lower()
 
 
+@functools.cache
 def record_params(kind: str) -> list[Param] | None:
     record = globals().get(kind)
     if not (isinstance(record, type) and kind != "Data" and Record in record.__bases__):
@@ -5512,8 +5608,9 @@ def coerce(kind: str, value: Any, name: str) -> Any:
 
 
 def coerce_choice(choices: Sequence[str], value: Any, name: str) -> str:
+    given = option_key(str(value))
     for choice in choices:
-        if option_key(choice) == option_key(str(value)):
+        if option_key(choice) == OPERATOR_NAMES.get(given, given):
             return choice
     raise Failure(f"{name} must be one of: {', '.join(choices)}.")
 
@@ -6136,14 +6233,13 @@ TOOLS = {
     "notebook": "Notebooks and their access levels.",
     "file": "Assets, templates and export.",
     "tag": "Tags across all notes.",
-    "flashcard": "Make and review flashcards.",
+    "flashcard": "Make and review flashcards. Ratings: 1 again, 2 hard, 3 good, 4 easy.",
     "system": "The workspace at a glance; SiYuan's state.",
     "mascot": "A cat that earns a coin for each call.",
 }
 BY_PATH = {"id": "notebook path"}
 IN_NOTEBOOK = {"path": "notebook path"}
 LEAVES = ("h", "p", "c", "m", "t")
-IS_NOTE = "parent_id='' AND type='d'"  # the first test is there for its index, which type has not
 ROW = "id, type, root_id, box, path, hpath"
 
 
@@ -6160,6 +6256,10 @@ def offset_of(page: int, page_size: int) -> int:
 
 def paging(total: int, page: int, page_size: int) -> Data:
     return {"total": total, "next": {"page": page + 1} if page * page_size < total else None}
+
+
+def first_few(items: list[str], most: int, call: str) -> list[str]:
+    return items if len(items) <= most else [*items[:most], f"… {len(items) - most} more ({call})"]
 
 
 def index_page(ws: Workspace, query: str, page: int, page_size: int, name: str = "blocks") -> Data:
@@ -6417,9 +6517,8 @@ class Replacer:
     def pattern(self, old: str) -> re.Pattern[str]:
         letter = r"[^\W\u2e80-\U0003ffff]"  # Chinese has no gaps between words
         before, after = (self.whole_word and rx(letter).match(char) for char in (old[0], old[-1]))
-        return re.compile(
-            f"(?<!{letter})" * bool(before) + re.escape(old.replace("\xa0", " ")) + f"(?!{letter})" * bool(after)
-        )
+        either = "|".join(map(re.escape, spellings(old.replace("\xa0", " "))))
+        return rx((f"(?<!{letter})" if before else "") + f"(?:{either})" + (f"(?!{letter})" if after else ""))
 
     def occurrences(self, text: str) -> int:
         """How many of the edits match somewhere in a text."""
@@ -6508,7 +6607,7 @@ def replace_below(ws: Call, top: Place, replacer: Replacer) -> Data:
 
 def notes_holding(ws: Draft, top: Place, texts: Sequence[str]) -> list[Place]:
     """The notes that may hold one of some texts. The index only narrows the field: the notes themselves are read."""
-    keys = [max(rx(r"\w+").findall(text) or [""], key=len) for text in texts]
+    keys = [max(rx(r"\w+").findall(text) or [""], key=len) for each in texts for text in spellings(each)]
     holds = (sql_contains(column, key, case_sensitive=True) for key in keys for column in ("content", "markdown"))
     indexed = ws.notes_where(f"({' OR '.join(holds)}) AND {'1' if ws.spots else top.sql()}")
     planned = filter(None, map(ws.planned_place, [*ws.roots, *ws.spots]))
@@ -6611,6 +6710,8 @@ SORT_NAMES = {
     "date": 4,
     "relevance": 7,
 }
+# The index has no positions, but blocks made in one second were indexed in reading order.
+AS_WRITTEN = "created, (SELECT min(rowid) FROM main.blocks AS stored WHERE stored.id=blocks.id)"
 TASK_DONE = "substr(markdown, instr(markdown,'[')+1, 1) != ' '"
 
 
@@ -6741,14 +6842,18 @@ def fulltext_sql(terms: Sequence[str], method: int, conditions: str, *, every: b
     depths = itertools.accumulate({"(": 1, ")": -1}.get(char, 0) for char in rx(r'"[^"]*"').sub("", terms[0]))
     if method == 1 and min(depths, default=0) < 0:  # it would reach columns that are not searched
         raise Failure("The parentheses in the query do not balance.")
-    phrases = terms if method == 1 else ['"' + term.replace('"', '""') + '"' for term in terms]
+    phrases = terms if method == 1 else list(map(fts_phrase, terms))
     for phrase in phrases if every else ():
         conditions += (
             f" AND root_id IN (SELECT root_id FROM ({hits(phrase)}) CROSS JOIN blocks ON id=hit WHERE content != '')"
         )
-    count = " + ".join(f"({sql_contains('content', term)})" for term in terms) if len(terms) > 1 else "0"
+    count = " + ".join(sql_contains("content", term) for term in terms) if len(terms) > 1 else "0"
     source = f"({hits(' OR '.join(phrases))}) CROSS JOIN blocks ON id=hit"
     return f"SELECT {ROW}, content, rank, {count} AS words FROM {source} WHERE {conditions} GROUP BY id"
+
+
+def fts_phrase(term: str) -> str:
+    return "(" + " OR ".join('"' + each.replace('"', '""') + '"' for each in spellings(term)) + ")"
 
 
 def by_note(rows: Iterable[Data]) -> dict[str, list[Data]]:
@@ -6861,7 +6966,7 @@ def search_digest(ws: Call, since: str, until: str = "", path: Folder = Place())
     result: Data = {"since": readable_time(first), "changedNotes": total, "dailyNotes": daily, "notes": notes}
     still_open = f"NOT {TASK_DONE} AND root_id IN (SELECT root_id {changed})"
     for name, condition in (("open", still_open), ("finished", f"{TASK_DONE} AND {within}")):
-        rows, result[f"{name}Total"] = ws.select_page(f"{tasks_sql(condition)} ORDER BY hpath, created", 200)
+        rows, result[f"{name}Total"] = ws.select_page(f"{tasks_sql(condition)} ORDER BY hpath, {AS_WRITTEN}", 200)
         result[f"{name}Tasks"] = [pick(row, "content root_id path") for row in ws.shown_rows(rows)]
     if total > 100 or max(result["openTotal"], result["finishedTotal"]) > 200:
         ws.warn("The lists stop at 100 notes and 200 tasks. document list and search tasks page through all.")
@@ -6892,7 +6997,9 @@ def search_tasks(
     """Open tasks, or finished ones, newest first. days keeps to those changed lately."""
     since = timestamp(max(0, clock() - days * 86_400)) if days else ""
     condition = f"{'' if checked else 'NOT'} {TASK_DONE} AND updated >= '{since}' AND {scope_sql(ws, path)}"
-    return with_titles(index_page(ws, f"{tasks_sql(condition)} ORDER BY updated DESC, hpath", page, page_size))
+    return with_titles(
+        index_page(ws, f"{tasks_sql(condition)} ORDER BY updated DESC, hpath, {AS_WRITTEN}", page, page_size)
+    )
 
 
 def with_titles(result: Data) -> Data:
@@ -6901,7 +7008,7 @@ def with_titles(result: Data) -> Data:
 
 def blocks_page(ws: Workspace, condition: str, page: int, page_size: int) -> Data:
     query = f"SELECT {ROW}, substr(content,1,500) AS content, updated FROM blocks WHERE {condition} GROUP BY id"
-    return with_titles(index_page(ws, f"{query} ORDER BY box, hpath, created", page, page_size))
+    return with_titles(index_page(ws, f"{query} ORDER BY box, hpath, {AS_WRITTEN}", page, page_size))
 
 
 def narrowed(keyword: str, note: Place | None) -> str:
@@ -7276,9 +7383,27 @@ def visible_entries(ws: Call) -> Iterator[Data]:
 
 
 def entry_visible(ws: Call, entry: Data) -> bool:
+    if not ws.policy.hides:
+        return True
     places = entry_places(entry)
-    ids = sql_list(unique(place.id for place in places))
-    return all(map(ws.visible, places)) and not ws.hidden_has("blocks", f"id IN {ids}")
+    blocks = [bound_block(ws, change) for stage in entry_stages(entry) for change in stage]
+    if None in blocks or not all(map(ws.visible, places)):
+        return False
+    ids = unique(filter(None, [*(place.id for place in places), *blocks]))
+    return not ws.hidden_has("blocks", f"id IN {sql_list(ids)}")
+
+
+def bound_block(ws: Workspace, change: Change) -> str | None:
+    """The block, if any, that a changed row is bound to. None if that is unknown, the row being gone."""
+    if change.kind not in ("row", "cell"):
+        return ""
+    if change.kind == "row":
+        return str((change.before or change.after)["cells"].get(BOUND, ""))
+    if change.key.endswith(BOUND) and change.before:
+        return str(change.before)
+    database = ws.stored_database(change.owner)
+    row = database.rows.get(change.subject) if database else None
+    return None if row is None else str(row.get(BOUND, ""))
 
 
 def find_entry(ws: Call, handle: str) -> Data:
@@ -7302,7 +7427,8 @@ def history_list(ws: Call, path: Folder = Place(), page: int = 1, page_size: int
     rows = []
     for entry in found[:page_size]:
         owners = {change.owner for stage in entry_stages(entry) for change in stage}
-        paths = unique(place.path for place in entry_places(entry) if place.id in owners)
+        places = entry_places(entry)
+        paths = unique(place.path for place in [each for each in places if each.id in owners] or places)
         rows.append({"id": entry["id"], "time": readable_time(entry["time"]), "action": entry["action"]})
         rows[-1].update(notes=shorten(", ".join(paths), 160), undone=entry["undone"] or None)
     return {"next": {"page": page + 1} if len(found) > page_size else None, "count": len(rows), "writes": rows}
@@ -7330,14 +7456,20 @@ def history_undo(ws: Call, id: str) -> Data:
     conflicts = next(filter(None, (revert(ws, stage) for stage in reversed(stages))), None)
     conflicts = conflicts or later_losses(ws.changes(), everything) or ids_in_use(ws)
     if conflicts:
-        raise Failure(
-            f"Undo would erase later edits to: {shorten(', '.join(conflicts), 600)}. Undo later writes "
-            "first (history list); history diff shows this one."
-        )
+        now = Workspace(ws.kernel, ws.shelf)
+        names = "; ".join(first_few([described_id(now, id) for id in conflicts[:6]] + conflicts[6:], 6, "history diff"))
+        raise Failure(f"Undo would erase later edits to: {names}. Undo the later writes first (history list).")
     if not ws.changes():
         raise Failure("There is nothing to undo: the notes are as they were before that write.")
     follow_cards(ws, everything)
     return {"undone": entry["id"], "action": entry["action"]}
+
+
+def described_id(ws: Workspace, id: str) -> str:
+    place = ws.locate(id) if is_id(id) else None
+    if place is None or not ws.visible(place):
+        return id
+    return f"{id} ({to_json(shorten(plain(ws.block(place)), 60)) + ' in ' if place.block else ''}{place.path})"
 
 
 def ids_in_use(ws: Draft) -> list[str]:
@@ -7579,7 +7711,7 @@ class Table:
     def new_option(self, column: Data, name: str) -> str:
         """The first spelling in a call holds. It may be a typing error, so the first few are reported."""
         if column.get("options") and len(self.spellings) < 5:
-            self.ws.warn(f"{name!r} is a new option of {column['name']}. Undo leaves it; av configure removes it.")
+            self.ws.warn(f"{name!r} is a new option of {column['name']}.")
         return self.spellings.setdefault((column["id"], name.casefold()), name)
 
     def related_row(self, column: Data, name: str) -> str:
@@ -7782,10 +7914,6 @@ def column_type(name: str) -> str:
     if option_key(name or "text") not in COLUMN_TYPES:
         raise Failure(f"{name!r} is no column type. Types: {', '.join(unique(COLUMN_TYPES.values()))}.")
     return COLUMN_TYPES[option_key(name or "text")]
-
-
-def new_options(names: Iterable[str]) -> list[Data]:
-    return [{"name": name, "color": option_colour(name)} for name in names]
 
 
 def new_key(id: str, name: str, kind: str) -> Data:
@@ -10237,10 +10365,6 @@ def notebook_overview(ws: Workspace, notebook: Place, size: int) -> Data:
         return {**row, "notes": "closed", "top": []}
     top = [last_title(place) + (f" ({count})" if count else "") for place, count in ws.children(notebook)]
     return {**row, "notes": size, "top": first_few(top, 15, "fs ls")}
-
-
-def first_few(items: list[str], most: int, call: str) -> list[str]:
-    return items if len(items) <= most else [*items[:most], f"… {len(items) - most} more ({call})"]
 
 
 @Action("system.get_version", common=True)

@@ -665,3 +665,46 @@ def test_a_search_that_no_block_answers_finds_databases_by_name_and_row(world, m
     assert mcp("search.fulltext", query="p2 done")["databases"] == [hit]
     assert not mcp("search.fulltext", query="p2 todo").get("databases")
     assert not mcp("search.fulltext", query="p2 done", exclude=["/NB"]).get("databases")
+
+
+@pytest.mark.parametrize("row", ["P1", "P9"], ids=["a cell", "a new row"])
+def test_undo_takes_a_new_option_away_and_redo_brings_it_back(world, mcp, db, row):
+    rows = [{"Title": row, "Status": "On hold"}]
+    assert "+ option On hold of Status" in mcp("av.upsert", db=db, rows=rows, dryRun=True)["diff"]
+    redo = mcp("history.undo", id=mcp("av.upsert", db=db, rows=rows)["undo"])["undo"]
+    assert options(world, db, "Status") == ["Todo", "Done"]
+    mcp("history.undo", id=redo)
+    assert options(world, db, "Status") == ["Todo", "Done", "On hold"]
+
+
+def test_undo_leaves_a_new_option_that_has_come_into_use(world, mcp, db):
+    first = mcp("av.upsert", db=db, rows=[{"Title": "P1", "Status": "Later"}, {"Title": "P3", "Status": "Never"}])
+    mcp("av.upsert", db=db, rows=[{"Title": "P2", "Status": "Later"}])
+    mcp("av.configure", db=db, where=[{"column": "Status", "op": "!=", "value": "Never"}])
+    mcp("history.undo", id=first["undo"])
+    assert options(world, db, "Status") == ["Todo", "Done", "Later", "Never"]
+    assert [row["Status"] for row in world.table(db)] == [["Todo"], ["Later"], ["Todo"]]
+
+
+def test_the_journal_hides_earlier_writes_to_a_database_or_row_that_is_hidden_now(world, mcp, db):
+    secret = create(world, mcp, "Secrets", notebook="Diary")
+    world.note("/Diary/zebra")
+    handles = [
+        mcp("av.upsert", db=secret, rows=[{"Title": "zebra"}])["undo"],
+        mcp("av.upsert", db=db, rows=[{"$note": "/Diary/zebra"}])["undo"],
+        mcp("av.upsert", db=db, rows=[{"Title": "zebra", "Year": 1}])["undo"],
+        mcp("av.remove_rows", db=db, rowIDs=["zebra"])["undo"],
+    ]
+    shown = mcp("av.upsert", db=db, rows=[{"Title": "P1", "Year": 1}])["undo"]
+    agent = world.server(SIYUAN_PERMISSIONS="Diary=none")
+    for handle in handles:
+        assert "no such write" in agent.fails("history.diff", id=handle)
+    latest, _ = agent("history.list")["writes"]
+    assert (latest["id"], latest["notes"]) == (shown, "/NB/Papers")
+    assert agent("history.list", path="/NB/Papers")["writes"][0] == latest
+
+
+def test_operators_are_taken_as_other_tools_spell_them(mcp, db):
+    for op, titles in (("eq", ["P3"]), ("==", ["P3"]), ("<>", ["P1", "P2"]), ("lt", ["P1"]), ("GTE", ["P2", "P3"])):
+        rows = mcp("av.query", db=db, where=[{"column": "Year", "op": op, "value": 2024}])["rows"]
+        assert [row["Title"] for row in rows] == titles

@@ -356,3 +356,11 @@ def test_a_link_by_id_is_a_reference_and_one_by_bare_title_is_reported(world, mc
     assert "[[Kickoff]] stays text" in reply
     assert f'data-id="{target}">source<' in world.kramdown(world.id("/NB/Plan"))
     assert "[[/NB/Nope]] leads nowhere" in mcp.fails("fs.append", path="/NB/Plan", markdown="[[/NB/Nope]]")
+
+
+def test_code_keeps_its_blank_lines(world, mcp):
+    world.notebook("NB")
+    markdown = "```py\n\nfirst\n\n\nlast\n\n\n```"
+    mcp("fs.write", path="/NB/Code", markdown=markdown)
+    mcp("fs.replace", path="/NB/Code", old="first", new="1st")
+    assert mcp("fs.read", path="/NB/Code")["markdown"] == markdown.replace("first", "1st")

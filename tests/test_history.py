@@ -84,7 +84,7 @@ def test_undo_names_the_block_that_was_edited_since(world, mcp):
     block = world.blocks(world.note("/NB/A", "teh"))[0]["id"]
     mcp("fs.replace", path="/NB/A", old="teh", new="the")
     update(world, block, "theirs")
-    assert block in mcp.fails("history.undo", id="last")
+    assert f'{block} ("theirs" in /NB/A)' in mcp.fails("history.undo", id="last")
 
 
 def test_a_removed_subtree_returns_whole_and_can_go_again(world, mcp):

@@ -374,3 +374,11 @@ def test_semantic_search_ranks_visible_blocks_by_meaning(world, embed_notes):
     assert contents(mcp("search.semantic", query="cost", path="/NB/Home")) == ["Our cat has a price."]
     assert "page size" in mcp.fails("search.semantic", query="cost", pageSize=0)
     assert "query" in mcp.fails("search.semantic", query="")
+
+
+def test_tasks_that_were_written_together_are_listed_in_their_order(world, mcp):
+    world.notebook("NB")
+    steps = [f"step {n}" for n in range(12)]
+    mcp("fs.write", path="/NB/Plan", markdown="\n".join(f"- [ ] {step}" for step in steps))
+    assert [row["content"] for row in mcp("search.digest", since="1d")["openTasks"]] == steps
+    assert [row["content"] for row in mcp("search.tasks")["blocks"]] == steps

@@ -4,8 +4,11 @@ import contextlib
 import re
 import sqlite3
 import threading
+from types import SimpleNamespace
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import siyuan_mcp
 from siyuan_mcp import SQL_TABLES
@@ -132,6 +135,42 @@ def test_an_error_in_mid_fetch_is_not_an_empty_result(world, mcp):
 def test_anything_but_one_select_on_the_public_tables_is_refused(statement):
     with pytest.raises(siyuan_mcp.Failure):
         siyuan_mcp.checked_select(statement)
+
+
+def workspace_on(index, hidden):
+    """A workspace whose kernel is a local database."""
+
+    def run(statement):
+        with contextlib.suppress(sqlite3.Error):  # the kernel too answers a failed query with no rows
+            return [dict(row) for row in index.execute(statement)]
+        return []
+
+    kernel = SimpleNamespace(settings=None, settle=lambda: None, untrusted_sql=run)
+    workspace, levels = siyuan_mcp.Workspace(kernel, None), siyuan_mcp.Levels
+    workspace.known_policy = siyuan_mcp.Policy(levels({hidden: siyuan_mcp.NONE}), levels({}), frozenset())
+    return workspace
+
+
+SQL_NAMES = "main. temp. \"main\". [main]. `main`. 'main'. blocks spans refs blocks_fts _q x content"
+SQL_SYNTAX = "( ) ) , ; ' \" -- /* */ * \0 \\ AS WITH SELECT FROM UNION JOIN WHERE LIMIT 1"
+SQL_PIECES = SQL_NAMES.split() + SQL_SYNTAX.split()
+
+
+@given(st.sampled_from(QUERIES), st.lists(st.tuples(st.integers(0, 40), st.sampled_from(SQL_PIECES)), max_size=4))
+def test_a_garbled_query_is_refused_or_sees_no_hidden_row(query, changes):
+    words = query.split(" ")
+    for at, piece in changes:
+        words.insert(at % (len(words) + 1), piece)
+    with contextlib.closing(sqlite3.connect(":memory:")) as index:
+        index.row_factory = sqlite3.Row
+        for table, names in {**SQL_TABLES, "blocks_fts": SQL_TABLES["blocks"]}.items():
+            index.execute(f"CREATE TABLE {table} ({names.replace(' ', ',')})")
+            for word in ("shown", "zebra"):
+                index.execute(f"INSERT INTO {table} VALUES ({','.join(repr(word) for _ in names.split())})")
+        workspace = workspace_on(index, "zebra")
+        assert workspace.guarded_sql("SELECT content FROM blocks", 9, 0) == (["content"], [["shown"]])
+        with contextlib.suppress(siyuan_mcp.Failure):
+            assert "zebra" not in str(workspace.guarded_sql(" ".join(words), 9, 0))
 
 
 @pytest.mark.live("timing")
