@@ -10151,7 +10151,9 @@ def card_rows(ws: Workspace, cards: Sequence[Data], page: int, page_size: int) -
 
 def skipped_cards(ws: Workspace) -> dict[str, float]:
     """(kernel: it forgets a skip at the next listing)"""
-    saved = ws.kernel.get_json(SKIPS_FILE) or {}
+    saved = ws.kernel.get_json(SKIPS_FILE) or {"format": 1}
+    if saved.get("format") != 1:
+        raise Failure(f"{SKIPS_FILE} is damaged, or from a newer version of this server. Delete it.")
     return {card: at for card, at in saved.get("skipped", {}).items() if at > clock() - ROUND_SECONDS}
 
 

@@ -12,6 +12,7 @@ import siyuan_mcp
 from rig import tape as tapes
 from rig.kernel import LIVE, LiveKernel, isolate_network
 from rig.proxy import FaultProxy
+from rig.wire import StubKernel
 from rig.world import World
 
 pytest.register_assert_rewrite("jobs")
@@ -92,6 +93,13 @@ def world(request, live_kernel, monkeypatch):
 def mcp(world):
     """A server with default settings."""
     return world.server()
+
+
+@pytest.fixture
+def stub():
+    """A stand-in for the kernel, for tests of the wire."""
+    with StubKernel().start() as stub:
+        yield stub
 
 
 @pytest.fixture

@@ -11,15 +11,9 @@ import sys
 import pytest
 
 import siyuan_mcp
-from interop.harness import KEY, TOKEN, StubKernel, envelope, run, until
 from rig.process import SCRIPT, StdioProcess, clean_environment
+from rig.wire import KEY, TOKEN, StubKernel, envelope, run, until
 from rig.world import handle
-
-
-@pytest.fixture
-def stub():
-    with StubKernel().start() as stub:
-        yield stub
 
 
 @pytest.fixture

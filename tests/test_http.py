@@ -16,7 +16,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import siyuan_mcp
-from interop.harness import (
+from rig.wire import (
     GET_VERSION,
     KEY,
     LEGACY,

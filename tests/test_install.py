@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 
 import siyuan_mcp
-from interop.harness import StubKernel, run
 from rig.process import SCRIPT, StdioProcess
+from rig.wire import StubKernel, run
 
 
 def call(*command, **options):

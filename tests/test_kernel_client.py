@@ -3,16 +3,10 @@
 import pytest
 
 import siyuan_mcp
-from interop.harness import TOKEN, StubKernel, envelope, run
+from rig.wire import TOKEN, StubKernel, envelope, run
 from siyuan_mcp import Caller, Failure, Kernel, Service, Settings, Unanswered
 
 VERSION = (200, envelope("3.7.0"))
-
-
-@pytest.fixture
-def stub():
-    with StubKernel().start() as stub:
-        yield stub
 
 
 def client(stub, **settings):

@@ -5,7 +5,7 @@ import os
 import pytest
 
 import siyuan_mcp
-from interop.harness import StubKernel, run
+from rig.wire import StubKernel, run
 from siyuan_mcp import Failure, Settings
 
 

@@ -10,7 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import siyuan_mcp
-from interop.harness import (
+from rig.process import SCRIPT, StdioProcess
+from rig.wire import (
     GET_VERSION,
     TOKEN,
     YES,
@@ -24,13 +25,6 @@ from interop.harness import (
     tool_call,
     until,
 )
-from rig.process import SCRIPT, StdioProcess
-
-
-@pytest.fixture
-def stub():
-    with StubKernel().start() as stub:
-        yield stub
 
 
 def lines(*messages):

@@ -12,6 +12,11 @@ from measure import peak_memory, race, table, verdict
 from rig.process import SCRIPT, StdioProcess
 
 ROUNDS = 21
+TARGETS = {
+    "script": ("`python siyuan_mcp.py`", 6.0),
+    "module": ("`python -m siyuan_mcp`, from bytecode", 2.5),
+    "bytecode": ("`siyuan-mcp`, from bytecode", 2.5),
+}
 GREETING = {"protocolVersion": "2025-06-18", "capabilities": {}, "clientInfo": {"name": "bench", "version": "1"}}
 
 
@@ -41,10 +46,11 @@ def run(world):
         py_compile.compile(shutil.copy(SCRIPT, packages), doraise=True)
         installed = Path(folder, "bin", "siyuan-mcp")
         installed.write_text("import sys\nfrom siyuan_mcp import main\nsys.exit(main())\n")
-        times = race(ROUNDS, nothing=nothing, script=server("script", SCRIPT), bytecode=server("bytecode", installed))
+        starts = {"script": [SCRIPT], "module": ["-m", "siyuan_mcp"], "bytecode": [installed]}
+        times = race(ROUNDS, nothing=nothing, **{name: server(name, *words) for name, words in starts.items()})
 
     rows = [("`python -c pass`", times["nothing"], *[None] * 5)]
-    for name, label, most in (("script", "`python siyuan_mcp.py`", 6.0), ("bytecode", "installed, from bytecode", 2.5)):
+    for name, (label, most) in TARGETS.items():
         ratio = times[name] / times["nothing"]
         rows.append((label, times[name], ratio, most, verdict(ratio, most), memory[name], verdict(memory[name], 30)))
     return [table("start | ms | ratio | target | result | peak MiB | target of 30 MiB", rows)]

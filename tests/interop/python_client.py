@@ -9,8 +9,8 @@ import httpx2
 from mcp import Client, StdioServerParameters, types
 from mcp.client.streamable_http import streamable_http_client
 
-from interop.harness import KEY, LEGACY, MODERN, YES
 from rig.process import SCRIPT
+from rig.wire import KEY, LEGACY, MODERN, YES
 
 
 def check(target, mode, edits=True):

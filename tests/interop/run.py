@@ -20,10 +20,10 @@ HERE = Path(__file__).resolve().parent
 sys.path[:1] = [str(HERE.parent), str(HERE.parent.parent)]
 
 from interop import python_client  # noqa: E402
-from interop.harness import KEY, LEGACY, MODERN, HttpProcess, Loopback, StubKernel  # noqa: E402
 from rig.kernel import LIVE, LiveKernel, isolate_network  # noqa: E402
 from rig.process import SCRIPT  # noqa: E402
 from rig.tape import Tape  # noqa: E402
+from rig.wire import KEY, LEGACY, MODERN, HttpProcess, Loopback, StubKernel  # noqa: E402
 from rig.world import World  # noqa: E402
 
 # The scenarios that any server can pass. The rest need the tools of the suite's example server.
