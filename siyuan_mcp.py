@@ -465,6 +465,8 @@ class Kernel:
 
 ID = r"[0-9]{14}-[a-z0-9]{7}"
 ZERO_WIDTH = "\u200b"
+WEB_ADDRESS = r"(?:\b[a-z]{2,10}://|\bwww\.)[!-~]+"
+Range = tuple[int, int, str]  # a stretch of text, and what goes with it
 
 
 def is_id(text: str) -> bool:
@@ -517,11 +519,13 @@ def clean_title(title: str) -> str:
 
 @functools.lru_cache(maxsize=20_000)
 def loosely(name: str) -> str:
-    """What two spellings of one name share, case aside: no Unicode form and no odd spacing."""
+    """What two spellings of one name share, case aside: no Unicode form, no full-width letters and no odd spacing."""
     if not name.isascii():
         import unicodedata
 
-        name = unicodedata.normalize("NFKC", clean_title(name))
+        # Only width is folded. All of NFKC would also make x2 of x².
+        narrow = rx("[\uff00-\uffef]+").sub(lambda wide: unicodedata.normalize("NFKC", wide[0]), clean_title(name))
+        name = unicodedata.normalize("NFC", narrow)
     return " ".join(name.split())
 
 
@@ -589,12 +593,18 @@ def count_of(number: int, noun: str) -> str:
     return f"{number} {noun}{'s' * (number != 1)}"
 
 
-def regex_replace(pattern: str, replacement: str, texts: Sequence[str]) -> list[str]:
-    """Python's engine can take for ever, and cannot be interrupted, so it runs in a process that can be ended."""
+def regex_edits(pattern: str, replacement: str, texts: Sequence[str]) -> list[list[Range]]:
+    """For each text, the ranges that match with what is to replace them.
+
+    Python's engine can take for ever, and cannot be interrupted, so it runs in a process that can be ended.
+    """
     import subprocess
 
-    program = "import json,re,sys; p,r,t=json.load(sys.stdin); json.dump([re.sub(p,r,x) for x in t],sys.stdout)"
+    if rx(r"\\[1-9]").search(replacement):
+        raise Failure("A group is written $1, not \\1. To put in a backslash and a digit, use method 0.")
     replacement = rx(r"\$\{?(\d+)\}?").sub(r"\\g<\1>", replacement.replace("\\", "\\\\"))
+    edits = "[[(*m.span(), m.expand(r)) for m in re.finditer(p, text)] for text in texts]"
+    program = f"import json, re, sys; p, r, texts = json.load(sys.stdin); print(json.dumps({edits}))"
     command, job = [sys.executable, "-I", "-S", "-c", program], json.dumps([pattern, replacement, texts])
     try:
         done = subprocess.run(command, input=job, capture_output=True, text=True, timeout=5, check=True)
@@ -603,6 +613,20 @@ def regex_replace(pattern: str, replacement: str, texts: Sequence[str]) -> list[
     except subprocess.CalledProcessError as error:
         raise Failure(f"The regular expression is not valid: {error.stderr.strip().splitlines()[-1]}.") from None
     return list(json.loads(done.stdout))
+
+
+def literal_edits(old: str, new: str, texts: Sequence[str]) -> list[list[Range]]:
+    pattern = rx("|".join(map(re.escape, spellings(old))))
+    return [[(*match.span(), new) for match in pattern.finditer(text)] for text in texts]
+
+
+def edited_characters(text: str, edits: Iterable[Range]) -> list[str]:
+    """What each character of a text becomes. New text takes the place of the first that it replaces."""
+    characters = [*text, ""]
+    for start, end, new in reversed(list(edits)):
+        characters[start:end] = [""] * (end - start)
+        characters[start] = new + characters[start]
+    return characters
 
 
 # ---- Aligning sequences ----------------------------------------------------------------------------------------------
@@ -1075,7 +1099,7 @@ SHOWN_ATTRS = frozenset({"data-href", "data-title", "data-id", "data-subtype", "
 SPAN_ATTRS = SHOWN_ATTRS | {"style", "parent-style", "data-inline-memo-content"}
 ATTRIBUTE_LIST = r'\{:((?: +[\w-]+="[^"\n]*")+) *\}'
 LINK_TARGET = r'\((?:<[^<>\n]*>|(?:[^()\n\\]|\\.|\([^()\n]*\))*)(?: "(?:[^"\n\\]|\\.)*")?\)'
-INLINE = rf"""(?xs)(?=[\\`$(\[\]!<\#&{{*_~=^])(?:
+INLINE = rf"""(?xs)(?=[\\`$(\[\]!<\#&{{*_~=^:])(?:
     \\(?P<escaped>[!-/:-@\[-`{{-~])
   | (?P<newline>(?:\\(?=\n)|<br\ ?/?>)\n?)
   | (?P<code>(?P<ticks>`+)(?!`).+?(?<!`)(?P=ticks)(?!`)) | `+
@@ -1086,6 +1110,7 @@ INLINE = rf"""(?xs)(?=[\\`$(\[\]!<\#&{{*_~=^])(?:
   | (?P<image>!\[(?P<alt>(?:[^\[\]\\]|\\.)*)\](?P<source>(?-x:{LINK_TARGET})))
   | (?P<open>\[) | (?P<close>\](?-x:{LINK_TARGET})?)
   | <(?P<url>(?:https?|siyuan|mailto):[^\s<>]+)>
+  | (?P<bare>(?:(?<=http)|(?<=https))://(?a:[\w./:?=%\#+~$@!,-]|&(?!\w+;)){{0,2000}}[A-Za-z0-9/])
   | (?P<element></?(?:u|kbd|sup|sub|strong|b|em|i|s|del|mark|code)>|<span\ [^<>]*>|</span>)
   | (?<![A-Za-z0-9/\#])\#(?P<tag>[^\s\#`*<\[\]\\](?:[^\#\n`*<\[\]\\]*[^\s\#`*<\[\]\\])?)\#(?![A-Za-z0-9])
   | (?P<entity>&\#?\w{{1,32}};)
@@ -1113,14 +1138,18 @@ def link_address(address: str) -> str:
 def link_target(text: str) -> tuple[str, str]:
     """The address and title in `(address "title")`."""
     inner = text[1:-1].strip()
-    title = rx(r' "((?:[^"\\]|\\.)*)"$').search(inner)
+    title = rx(r""" ("(?:[^"\\]|\\.)*"|'[^'\\]*')$""").search(inner)
     address = inner[: title.start()].rstrip() if title else inner
     address = address[1:-1] if address[:1] + address[-1:] == "<>" else without_escapes(address)
-    return link_address(address), without_escapes(title[1]) if title else ""
+    return link_address(address), without_escapes(title[1][1:-1]) if title else ""
 
 
 def without_escapes(text: str) -> str:
-    return rx(r"\\([!-/:-@\[-`{-~])").sub(r"\1", text) if "\\" in text else text
+    return rx(r"\\([!-/:-@\[-`{-~])|&amp;").sub(lambda found: found[1] or "&", text)
+
+
+def with_escapes(text: str, signs: str) -> str:
+    return rx(rf"\\|&(?=amp;)|{signs}").sub(r"\\\g<0>", text)
 
 
 class InlineParser:
@@ -1175,7 +1204,7 @@ class InlineParser:
         if kind in ("math", "tag", "script"):
             mark = {"$": "inline-math", "#": "tag", "^": "sup", "~": "sub"}[text[0]]
             return Span(text.strip(text[0]), (mark,))
-        return Span("\n" if kind == "newline" else unescape(text))
+        return Span("\n" if kind == "newline" else unescape(text) if kind == "entity" else text)
 
     def literal(self, text: str, opens: str = "") -> None:
         if opens:
@@ -1353,7 +1382,7 @@ def inline_view(spans: Sequence[Span], breaks: str) -> str:
 
 def plainly_safe(spans: Sequence[Span]) -> bool:
     """A cheap test that spares most paragraphs a trial parse."""
-    special, previous = rx(r"[\\`*_~=\[\]<$#^&{]|\(\(|\)\)|!$"), None
+    special, previous = rx(r"[\\`*_~=\[\]<$#^&{]|\(\(|\)\)|!$|://"), None
     for span in spans:
         text, marks, _ = span
         if bool(marks) is previous or not text or special.search(text):
@@ -1412,14 +1441,14 @@ def mark_end(spans: Sequence[Span], start: int, mark: str) -> int:
 
 
 def render_target(address: str, title: str) -> str:
-    address = rx(r'[\\()"]|^<').sub(r"\\\g<0>", address) if rx(r'[\\()"]|^<').search(address) else address
-    return "(" + address + (' "' + rx(r'[\\"]').sub(r"\\\g<0>", title) + '"' if title else "") + ")"
+    quoted = ' "' + with_escapes(title, '"') + '"' if title else ""
+    return "(" + with_escapes(address, """[()"]|^<|'$""") + quoted + ")"
 
 
 def render_atom(span: Span) -> str:
     text = span.text
     if "img" in span.marks:
-        alt = rx(r"[\\\[\]]").sub(r"\\\g<0>", span.get("alt"))
+        alt = with_escapes(span.get("alt"), r"[\[\]]")
         return f"![{alt}]{render_target(span.get('src'), span.get('title'))}"
     if "block-ref" in span.marks:
         quote = "'" if span.get("data-subtype") == "d" else '"'
@@ -1585,6 +1614,11 @@ def dedent(line: str, columns: int) -> str:
     return " " * (width - columns) + line[at:]
 
 
+def closes_fence(opening: re.Match[str], line: str) -> bool:
+    fence, text = opening["fence"], line.strip()
+    return text.startswith(fence) and not text.strip(fence[0]) and indent_of(line) < indent_of(opening[0]) + 4
+
+
 def list_flavour(marker: str) -> str:
     return "t" if marker[0] == "[" else "o" if marker[0].isdigit() else "u"
 
@@ -1622,13 +1656,17 @@ class BlockParser:
         return block
 
     def inner(self, lines: list[str], levels: int = 1) -> list[Block]:
-        return BlockParser(lines, self.known, self.depth + levels, self.tally).parse()
+        return BlockParser(lines, self.known, self.depth + levels, self.tally).parse() or [Block("p")]
 
     def take(self, wanted: Callable[[str], Any]) -> list[str]:
         start = self.at
         while self.at < len(self.lines) and wanted(self.lines[self.at]):
             self.at += 1
         return self.lines[start : self.at]
+
+    def through(self, is_last: Callable[[str], bool]) -> list[str]:
+        lines = self.take(lambda line: not is_last(line))
+        return [*lines, self.next_line()] if self.at < len(self.lines) else lines
 
     def next_line(self) -> str:
         self.at += 1
@@ -1678,8 +1716,8 @@ class BlockParser:
         return Block("t", children=blocks)
 
     def read_fence(self, start: re.Match[str]) -> Block:
-        line, fence = self.next_line(), start["fence"]
-        code = self.take(lambda each: not (each.strip().startswith(fence) and not each.strip().strip(fence[0])))
+        line = self.next_line()
+        code = self.take(lambda each: not closes_fence(start, each))
         self.at += 1
         language = "".join(line[start.end() :].split()[:1])
         return Block("c", language, "\n".join(dedent(each, indent_of(line)) for each in code))
@@ -1704,7 +1742,11 @@ class BlockParser:
         return Block("query_embed", text=self.next_line().strip()[2:-2].replace("_esc_newline_", "\n"))
 
     def read_html(self, _: re.Match[str]) -> Block:
-        text = "\n".join(self.take(lambda line: line.strip() and not rx(rf"\s*{ATTRIBUTE_LIST}").match(line))).strip()
+        if self.lines[self.at].lstrip().startswith("<!--"):
+            lines = self.through(lambda line: "-->" in line)
+        else:
+            lines = self.take(lambda line: line.strip() and not rx(rf"\s*{ATTRIBUTE_LIST}").match(line))
+        text = "\n".join(lines).strip()
         tag = rx(r"<(iframe|video|audio|div)(\s[^<>]*)>\s*</\1>").fullmatch(text)
         attrs = tag_attrs(tag[2]) if tag else {}
         if is_id(attrs.get("data-av-id", "")):
@@ -1720,17 +1762,18 @@ class BlockParser:
             self.blocks[-1] = with_attrs(self.blocks[-1], attrs)
 
     def read_columns(self, _: re.Match[str]) -> Block:
-        layout, open_blocks, fence = self.next_line().strip()[3:] or "row", 1, ""
+        layout, open_blocks = self.next_line().strip()[3:] or "row", 1
+        fence: re.Match[str] | None = None
 
         def inside(line: str) -> bool:
             nonlocal open_blocks, fence
-            text, start = line.strip(), rx(BLOCK_START).match(line)
+            start = rx(BLOCK_START).match(line)
             if fence:
-                fence = "" if text.startswith(fence) and not text.strip(fence[0]) else fence
+                fence = None if closes_fence(fence, line) else fence
             elif start and start["fence"]:
-                fence = start["fence"]
+                fence = start
             else:
-                open_blocks += bool(start and start["columns"]) - (text == "}}}")
+                open_blocks += bool(start and start["columns"]) - (line.strip() == "}}}")
             check_nesting(self.depth + open_blocks)
             return open_blocks > 0
 
@@ -1784,7 +1827,7 @@ class BlockParser:
         elif head[2]:  # "[1] Smith" is a citation
             lines[0] = f"[{head[2]}] {lines[0]}"
         children = self.inner(lines, 2)
-        if not children or children[0].kind == "l":
+        if children[0].kind == "l":
             children.insert(0, Block("p"))
         return with_attrs(Block("i", sub, children=children), tag_attrs(head[1] or ""))
 
@@ -1844,24 +1887,197 @@ def parse_markdown(text: str, known: Sequence[Block] = ()) -> list[Block]:
 
 
 def split_front_matter(text: str) -> tuple[dict[str, list[str]], str]:
-    """Leading YAML with plain values, and the rest. Anything richer is left in the text, so nothing is lost."""
+    """The fields of leading YAML that can become attributes, and the rest. Its other fields stay, as a code block."""
     match = rx(r"---[ \t]*\n(\S.*\n(?:.*\n)*?)---[ \t]*(?:\n|$)").match(text)
-    fields: dict[str, list[str]] = {}
-    values: list[str] | None = None
-    for line in filter(str.strip, match[1].split("\n")) if match else ():
-        field = rx(r"([A-Za-z][\w -]*):(?:[ \t]+(?![|>{&*])(.*))?").fullmatch(line.rstrip())
-        if field:
-            value = field[2] or ""
-            items = value[1:-1].split(",") if value[:1] + value[-1:] == "[]" else [value]
-            values = fields[field[1].strip().lower()] = [item for item in items if item.strip()]
-        elif values is not None and line.lstrip().startswith("- "):
-            values.append(line.lstrip()[2:])
+    entries = rx(r"\n(?![\s#-]|$)").split(match[1].rstrip()) if match else []
+    if not match or not all(rx(r"\w[\w -]*:(\s|$)").match(entry) for entry in entries):
+        return {}, text
+    fields, rich = {}, []
+    for entry in entries:
+        name, _, value = entry.partition(":")
+        values = yaml_values(value) if rx(r"[A-Za-z][A-Za-z0-9_ -]*").fullmatch(name) else None
+        if values is None:
+            rich.append(entry)
         else:
-            return {}, text
-    unquoted = {
-        name: [rx(r"""^(["'])(.*)\1$""").sub(r"\2", v.strip()) for v in items] for name, items in fields.items()
-    }
-    return unquoted, text[match.end() :] if match else text
+            fields[name.strip().lower()] = values
+    kept = view(Block("c", "yaml", "\n".join(rich))) + "\n\n" if rich else ""
+    return fields, kept + text[match.end() :]
+
+
+def yaml_values(text: str) -> list[str] | None:
+    """The items of a plain value or of a list of them, or None for anything richer."""
+    quoted = r""""[^"]*"|'[^']*'"""
+    first, *rest = (rx(rf"({quoted})|(?<!\S)#\s.*").sub(r"\1", line).strip() for line in text.split("\n"))
+    rest = [line for line in rest if line]
+    if rest:
+        items = [line[2:] for line in rest]
+        if first or not all(rx(r"- (?!\w+: )").match(line) for line in rest):
+            return None
+    elif rx(r"\[(?!\[).*\]").fullmatch(first):
+        items = rx(rf"\s*({quoted}|[^,]+)").findall(first[1:-1])
+    elif first.startswith(("{", "|", ">", "&", "*")):
+        return None
+    else:
+        items = [first]
+    values = (item.strip() for item in items if item.strip() not in ("", "null", "~"))
+    return [value[1:-1] if rx(quoted).fullmatch(value) else value for value in values]
+
+
+# ---- Replacing text in the view --------------------------------------------------------------------------------------
+# A mask is as long as its text. It has a space for each character of prose, and for any other a letter from MASKS.
+
+MASKS = {"x": "complex", "c": "code", "m": "math", "u": "urls", "t": "tags", "r": "references", "k": "markup"}
+TOKEN_MASKS = {"code": "c", "math": "m", "url": "u", "close": "u", "tag": "t", "ref": "r"}
+TOKEN_MASKS.update(dict.fromkeys(("run", "element", "newline", "open"), "k"))
+LINE_MARKUP = (
+    r"(?m)^(?:[ >]|(?:[-*]|[0-9]+[.)]|\[.\]|#{1,6})(?= |$)|\[![^\s\]]+\])*"
+    r"(?:(?:---|\{\{\{\w*|\}\}\}|\|[-:| ]+\|)$)?"
+)
+
+
+def raw_ranges(block: Block, text: str) -> Iterator[Range]:
+    """Where the lines of code, math and complex blocks stand in a block's view."""
+    at, text = 0, text + "\n"
+    for inner in walk([block]):
+        letter = "x" if inner.kind in COMPLEX else inner.kind if inner.kind in ("c", "m") else ""
+        for line in view(inner).split("\n") if letter else ():
+            at = max(at, text.find(line + "\n", at)) + len(line)
+            yield at - len(line), at, letter
+
+
+def markup_ranges(block: Block, text: str) -> Iterator[Range]:
+    """All else in a block's view that is not prose."""
+    for match in rx(WEB_ADDRESS).finditer(text):
+        yield (*match.span(), "u")
+    for match in rx(INLINE).finditer(text):
+        yield from token_ranges(match)
+    has_table = any(each.kind == "t" for each in walk([block]))
+    for match in rx(LINE_MARKUP + (r"| ?(?<!\\)\| ?" if has_table else "")).finditer(text):
+        yield (*match.span(), "k")
+
+
+def token_ranges(match: re.Match[str]) -> list[Range]:
+    kind, (start, end) = match.lastgroup or "", match.span()
+    if kind == "image":
+        return [(start, start + 2, "k"), (match.end("alt"), end, "u")]
+    if kind == "ref" and match["quote"] == '"':  # a fixed anchor is prose
+        return [(start, match.start("anchor"), "k"), (match.end("anchor"), end, "k")]
+    if kind == "escaped" or match[0] == "]":
+        return [(start, start + 1, "k")]
+    return [(start, end, TOKEN_MASKS[kind])] if kind in TOKEN_MASKS and match[0][0] != "_" else []
+
+
+def mask_of(block: Block, text: str, *, thorough: bool) -> str:
+    """Unless it is thorough, only raw blocks and the IDs in references are marked."""
+    ranges = list(raw_ranges(block, text)) if block.kind != "p" else []
+    ranges += [(*match.span(1), "r") for match in rx(rf"\(\(({ID})").finditer(text)] if "((" in text else []
+    ranges += markup_ranges(block, text) if thorough else ()
+    if not ranges:
+        return " " * len(text)
+    mask = [" "] * len(text)
+    for start, end, letter in reversed(ranges):
+        mask[start:end] = letter * len(mask[start:end])
+    return "".join(mask)
+
+
+class Replacer:
+    """Makes edits, each (old, new, whether for every match), in the view of some blocks.
+
+    With `spare` it changes nothing but prose, since nobody has looked at what it will meet.
+    """
+
+    def __init__(self, edits: Sequence[tuple[str, str, bool]], *, whole_word: bool, spare: bool) -> None:
+        self.edits = [(clean_text(old), clean_text(new), every or spare) for old, new, every in edits]
+        self.whole_word, self.spare = whole_word, spare
+        self.replaced = 0
+        self.skipped: Counter[str] = Counter()
+        self.text = self.mask = ""
+
+    def pattern(self, old: str) -> re.Pattern[str]:
+        letter = r"[^\W\u2e80-\U0003ffff]"  # Chinese has no gaps between words
+        before, after = (self.whole_word and rx(letter).match(char) for char in (old[0], old[-1]))
+        either = "|".join(map(re.escape, spellings(old.replace("\xa0", " "))))
+        return rx((f"(?<!{letter})" if before else "") + f"(?:{either})" + (f"(?!{letter})" if after else ""))
+
+    def occurrences(self, text: str) -> int:
+        """How many of the edits match somewhere in a text."""
+        return sum(bool(self.pattern(old).search(text.replace("\xa0", " "))) for old, _, _ in self.edits)
+
+    def edited_view(self, blocks: Sequence[Block]) -> str:
+        parts = [part for part in zip(blocks, views(blocks)) if part[1]]
+        thorough = any(every for _, _, every in self.edits)
+        self.text = "\n\n".join(text for _, text in parts)
+        self.mask = "  ".join(mask_of(block, text, thorough=thorough) for block, text in parts)
+        for old, new, every in self.edits:
+            self.put(new, self.chosen(old, every))
+        return self.text
+
+    def chosen(self, old: str, every: bool) -> list[tuple[int, int]]:
+        found = [match.span() for match in self.pattern(old).finditer(self.text.replace("\xa0", " "))]
+        # Someone who replaces each -- means the dashes in the prose, and not those of a table. If all are markup, as
+        # with [ ], it is the markup that is meant.
+        means_prose = self.spare or (every and any(self.mask[a:b].isspace() for a, b in found))
+        obstacles = [self.obstacle(a, b, means_prose) for a, b in found]
+        self.skipped.update(MASKS[letter] for letter in obstacles if letter)
+        free = [span for span, letter in zip(found, obstacles) if not letter]
+        if not self.spare and (not free or (len(free) > 1 and not every)):
+            raise Failure(self.complaint(old, self.text, free, bool(found)))
+        return free
+
+    def obstacle(self, start: int, end: int, means_prose: bool) -> str:
+        """The letter of what keeps a match from being replaced, if anything does."""
+        letters = self.mask[start:end]
+        if "x" in letters:
+            return "x"
+        if self.spare and letters.strip(" k"):
+            return letters.strip(" k")[0]
+        if not letters.strip("r") and rx(r"[0-9a-z-]{1,21}").fullmatch(self.text, start, end):  # a part of an ID
+            return "r" if rx(ID).search(self.text, max(0, start - 21), end + 21) else ""
+        breaks_markup = not letters.strip("k") or self.is_within_markup(start) or self.is_within_markup(end)
+        return "k" if means_prose and breaks_markup else ""
+
+    def is_within_markup(self, at: int) -> bool:
+        return self.mask[at - 1 : at + 1] == "kk" and not self.text[at - 1].isspace()
+
+    def put(self, new: str, spans: Sequence[tuple[int, int]]) -> None:
+        if len(self.text) + len(spans) * len(new) > MAX_MESSAGE_BYTES:
+            raise Failure(f"The note would grow past {MAX_MESSAGE_BYTES // MIB} MiB.")
+        texts, masks, at = [], [], 0
+        for start, end in spans:
+            fitted = self.fitted(new, start, end) if "\n" in new or "|" in new else new
+            texts += [self.text[at:start], fitted]
+            masks += [self.mask[at:start], " " * len(fitted)]
+            at = end
+        self.text, self.mask = "".join([*texts, self.text[at:]]), "".join([*masks, self.mask[at:]])
+        self.replaced += len(spans)
+
+    def fitted(self, new: str, start: int, end: int) -> str:
+        """New text as it must be spelt to stay in the code block or the cell where the old stands."""
+        line, old = self.text.rfind("\n", 0, start) + 1, self.text[start:end]
+        if self.mask[start] == self.mask[end - 1] in ("c", "m") and not rx(r"```|\$\$").search(old):
+            margin = self.text[line : self.mask.index(self.mask[start], line)]
+            if margin.strip(" >") or all(each.startswith(margin) for each in new.split("\n")[1:] if each.strip(" >")):
+                return new
+            return new.replace("\n", "\n" + margin)
+        if self.spare and "|" not in old and rx(r"[ >]*\| ").match(self.text, line):
+            return rx(r"(?<!\\)\|").sub(r"\\|", new).replace("\n", "<br>")
+        return new
+
+    @staticmethod
+    def complaint(old: str, text: str, free: Sequence[tuple[int, int]], skipped: bool) -> str:
+        quoted = to_json(shorten(old, 80))
+        if free:
+            places = "; ".join(to_json(text[max(0, a - 25) : b + 25][:120]) for a, b in free[:4])
+            return f"{quoted} matches {len(free)} times: {places}. Quote more of the text, or set replace_all."
+        if skipped:
+            return f"{quoted} occurs only in complex blocks or IDs, which replace skips. Use the block or av tool."
+        absent = f"{quoted} does not occur. It must match the text that fs read shows, Markdown included."
+        wanted = set(words(old.casefold())) - {" "}
+        best = max(text.split("\n"), key=lambda line: len(wanted.intersection(words(line.casefold()))))
+        shared = sorted(wanted.intersection(words(best.casefold())))
+        if not shared:
+            return absent
+        return f"{absent} Nearest line: {to_json(shorten(best, 240, best.casefold().find(max(shared, key=len))))}."
 
 
 # ---- Pairing new text with old blocks --------------------------------------------------------------------------------
@@ -1939,8 +2155,9 @@ def pairing_key(block: Block) -> Hashable:
 
 
 def seen_children(block: Block) -> list[Block]:
-    """The children that the view gives a sign of. Other empty paragraphs are invisible in it."""
-    return [child for at, child in enumerate(block.children) if not child.blank or (block.kind == "i" and not at)]
+    """The children that the view gives a sign of: of empty paragraphs, only one that stands for its container."""
+    stands = block.kind == "i" or (block.kind != "d" and all(child.blank for child in block.children))
+    return [child for at, child in enumerate(block.children) if not child.blank or (stands and not at)]
 
 
 class Reconciler:
@@ -2803,6 +3020,8 @@ def parse_number(value: Any) -> float:
     if not rx(r"[+-]?([0-9]{1,99}\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]{1,2})?").fullmatch(text):
         comma = "; a single comma could be a decimal mark or a thousands mark" if "," in text else ""
         raise Failure(f"{value!r} is not a number such as 1234.5{comma}")
+    if text.lstrip("+-").isdigit() and int(text) != float(text):
+        raise Failure(f"{value!r} has more digits than a number column keeps; use a text column")
     return float(text)
 
 
@@ -2918,6 +3137,17 @@ def cell_key(cell: Any) -> Hashable:
     return caseless(cell) if isinstance(cell, str) else to_json(cell)
 
 
+def fits(kind: str, cell: Any) -> bool:
+    """Whether a cell, perhaps from before its column had this type, can stand in it."""
+    if cell is None or kind not in CODECS:
+        return cell is None
+    if isinstance(cell, list):
+        items = {"select": str, "mSelect": str, "relation": str, "mAsset": dict, "date": int}
+        return isinstance(cell[0], items.get(kind, ()))
+    kinds = {bool: ("checkbox",), str: ("block", "text", "url", "email", "phone")}
+    return kind in kinds.get(type(cell), ("number",))
+
+
 def load_cell(kind: str, value: Mapping[str, Any]) -> Any:
     stored = value.get(CODECS[kind].field)
     return filled(CODECS[kind].load(stored)) if stored else None
@@ -2950,9 +3180,16 @@ def note_tags(root: Block) -> list[str]:
     return [tag.strip() for tag in root.attrs.get("tags", "").split(",") if tag.strip()]
 
 
+def tag_name(text: str) -> str:
+    """A tag without the signs that it is typed with. The # of C# is no such sign."""
+    text = clean_title(text)
+    return (text[1:].removesuffix("#") if text.startswith("#") else text).strip("/ ")
+
+
 def tag_label(text: str) -> str:
-    label = clean_title(text).strip("#/ ")
-    if not label or rx(r'[#,<>"*`\[\]!\\~${}]').search(label):
+    """A tag that is fit to be written."""
+    label = tag_name(text)
+    if not label.strip("#") or rx(r'[,<>"*`\[\]\\~${}]').search(label):
         raise Failure(f"{text!r} is not a tag: it must have text, and no commas or Markdown signs.")
     return label
 
@@ -3576,6 +3813,22 @@ class Workspace:
         titled = [place.child(child.id, self.stored(child).root.attrs.get("title", "")) for child in children]
         return [place, *(each for child in titled for each in Workspace.family(self, self.remember(child)))]
 
+    @functools.cached_property
+    def closed_notes(self) -> set[str]:
+        """The IDs of the notes in closed notebooks, which the kernel says do not exist."""
+        closed = (each for each in self.notebook_places() if self.is_closed(each) and not self.is_encrypted(each))
+        files = (path.rpartition("/")[2] for notebook in closed for path in self.files_below(notebook.box))
+        return {name.removesuffix(".sy") for name in files if name.endswith(".sy")}
+
+    def files_below(self, folder: str) -> list[str]:
+        """The files in a folder under data/, at any depth."""
+        paths = []
+        for entry in self.kernel.list_folder(f"/data/{folder}"):
+            path = f"{folder}/{entry['name']}"
+            if not entry["name"].startswith("."):
+                paths += self.files_below(path) if entry["isDir"] else [path]
+        return sorted(paths)
+
     def at_path(self, notebook: Place, titles: Sequence[str]) -> list[Place]:
         """The notes at exactly this path: one look-up, however deep the path and however full its folders."""
         self.look_ups += 1
@@ -3934,6 +4187,13 @@ class Workspace:
         seen = self.visible_ids(row[BOUND] for row in database.rows.values() if BOUND in row)
         return {id: row for id, row in database.rows.items() if BOUND not in row or row[BOUND] in seen}
 
+    def visible_columns(self, database: Database) -> Sequence[Data]:
+        """The columns, without the select options that only hidden rows have."""
+        rows = self.visible_rows(database)
+        hidden = [row for id, row in database.rows.items() if id not in rows]
+        used = [(key, name) for key, name in database.options if any(name in row.get(key, ()) for row in hidden)]
+        return database._replace(rows=rows).without_options(used).columns if used else database.columns
+
     def databases(self) -> list[tuple[Database, Place]]:
         """Each visible database, with a note that holds it."""
         rows = self.select("SELECT markdown, box, path, hpath FROM blocks WHERE type='av' ORDER BY hpath DESC")
@@ -4027,7 +4287,6 @@ class Draft(Workspace):
         self.minted: list[str] = []
         self.to_mint = deque(minted)  # a plan is carried out with the IDs that its preview showed
         self.warnings: list[str] = []
-        self.cards: set[str] = set()  # new blocks that an effect will make flashcards of
         self.clear()
 
     def clear(self) -> None:
@@ -4042,10 +4301,11 @@ class Draft(Workspace):
         self.risks: list[str] = []
         self.touched: dict[Place, None] = {}
         self.new_notebooks: dict[str, Data] = {}
+        self.cards: set[str] = set()  # new blocks that an effect will make flashcards of
 
     def start_over(self) -> None:
         """After a commit: nothing is planned, and nothing is known."""
-        for cached in ("above_hidden", "unused_assets", "encoded_assets", "stored_ranks"):
+        for cached in ("above_hidden", "closed_notes", "unused_assets", "encoded_assets", "stored_ranks"):
             self.__dict__.pop(cached, None)
         Workspace.__init__(self, self.kernel, self.shelf)
         self.clear()
@@ -4155,6 +4415,16 @@ class Draft(Workspace):
         ids = set(ids)
         return super().visible_ids(ids) | ids.intersection(self.births)
 
+    def planned_notes(self) -> list[Place]:
+        """The notes that the plan has touched so far. The index does not know how."""
+        return list(filter(None, map(self.planned_place, unique([*self.roots, *self.spots]))))
+
+    def notes_below(self, tops: Sequence[Place], condition: str = "1") -> list[Place]:
+        """The visible notes at and below some places that may have a block with this condition."""
+        inside = "1" if self.spots else " OR ".join(top.sql() for top in tops)  # notes may have been moved there
+        places = unique([*self.notes_where(f"({condition}) AND ({inside})"), *self.planned_notes()])
+        return [place for place in places if any(top.holds(place) for top in tops)]
+
     def sort_file(self, box: str) -> dict[str, int]:
         return dict(self.kernel.get_json(f"/data/{box}/.siyuan/sort.json") or {})
 
@@ -4201,6 +4471,17 @@ class Draft(Workspace):
         for place in places:
             self.require(place)
         return places
+
+    def change_everywhere(self, table: str, condition: str, change: Callable[[Block], Block]) -> int:
+        """Change the notes that have such a row, or that are planned to. Returns their number."""
+        indexed = self.require_everywhere(table, condition)
+        changed = []
+        for place in unique([*indexed, *self.planned_notes()]):
+            root = change(self.root(place))
+            if root is not self.root(place):
+                self.set_root(place, root)
+                changed.append(place)
+        return len({*indexed, *changed})
 
     def require_unpinned(self, place: Place) -> None:
         restricted = (id for id, level in self.policy.stored.by_id.items() if level < DELETE and id != place.id)
@@ -4395,6 +4676,8 @@ class Draft(Workspace):
     def add_note(self, parent: Place, title: str, id: str = "", birth: Birth = Birth()) -> Place:
         self.require(parent)
         self.check_spot(parent, title, "", 1, twins=bool(id))
+        if id and id in self.closed_notes:
+            raise Failure(f"The note {id} is in a closed notebook now. Open that first.")
         id = id or self.mint()
         self.set_spot(id, parent, title)
         if id not in self.places:
@@ -4480,8 +4763,8 @@ class Draft(Workspace):
         for id, root in self.roots.items():
             before, after = self.base(id), root if self.stays(id) else Block("d", id=id)
             changes += block_changes(before, after)
-        for change in (change for change in changes if change.kind == "block" and change.key in self.cards):
-            change.after["card"] = True
+        for change in (change for change in changes if change.kind == "block" and change.after):
+            change.after.update(self.made_with(change.key, change.after["content"]))
         self.drop_bound_rows()
         for id, rank in self.ranks.items():
             was = self.stored_ranks(self.places[id].box).get(id) if id in self.places else None
@@ -4493,6 +4776,12 @@ class Draft(Workspace):
             stored = self.stored_database(id) or database._replace(rows={})
             changes += row_changes(id, stored.rows, database.rows) + option_changes(stored, database)
         return [change for change in changes if change.before != change.after]
+
+    def made_with(self, block: str, content: Data) -> Data:
+        """What comes into being with a new block, and so is for undo to mind."""
+        if content["kind"] == "av" and not self.stored_database(content["text"]):
+            return {"database": content["text"]}
+        return {"card": True} if block in self.cards else {}
 
     def base(self, id: str) -> Block:
         return Block("d", id=id) if id in self.births else self.stored(self.places[id]).root
@@ -4659,20 +4948,26 @@ def with_section(ws: Draft, place: Place, level: int = 0) -> Place:
 
 def write_body(ws: Draft, place: Place, markdown: str) -> None:
     fields, text = split_front_matter(clean_text(markdown)) if not place.block else ({}, clean_text(markdown))
-    parent, start, end = body_extent(ws, place)
-    title = plain(ws.block(place)) if place.block else last_title(place)
-    lead = rx(r"\s*#{1,6}[ \t]+(.*)\n?" if place.block else r"\s*#[ \t]+(.*)\n?").match(text)
-    first = next((block for block in parent.children[start:end] if not block.blank), Block("p"))
-    repeats = lead and (not place.block or ws.block(place).kind == "h") and named(lead[1].strip(), [title], str)
-    if lead and repeats and not (first.kind == "h" and named(plain(first), [title], str)):
-        text = text[lead.end() :]
-    rewrite_text(ws, place, (parent, start, end), text)
+    rewrite_text(ws, place, body_extent(ws, place), without_own_heading(ws, place, text))
     if fields:
-        tags = [tag for value in fields.pop("tags", []) for tag in value.split(",")]
+        tags = fields.pop("tags", [])
         attrs = {"custom-" + rx(r"[^a-z0-9]+").sub("-", name): ", ".join(values) for name, values in fields.items()}
-        attrs = {name: value for name, value in attrs.items() if (name, value) != ("custom-title", title)}
+        attrs = {name: value for name, value in attrs.items() if (name, value) != ("custom-title", last_title(place))}
         ws.set_attrs(place, checked_attrs(attrs))
         retag(ws, place, tags, ())
+
+
+def without_own_heading(ws: Workspace, place: Place, text: str) -> str:
+    """Drop a first line that repeats the note's title or the section's heading, unless the body has it too."""
+    own, line = ws.block(place), rx(r"\s*#{1,6}[ \t]+.*\n?").match(text)
+    if not line or own.kind not in ("d", "h"):
+        return text
+    (heading,) = parse_markdown(line[0])
+    title = caseless(plain(own) if place.block else last_title(place))
+    first = next((block for block in body_of(ws, place) if not block.blank), Block("p"))
+    in_body = first.kind == "h" and caseless(plain(first)) == title and heading.sub != own.sub
+    repeats = title in (caseless(plain(heading)), caseless(line[0].strip().lstrip("#")))
+    return text[line.end() :] if repeats and (place.block or heading.sub == "1") and not in_body else text
 
 
 def rewrite_text(ws: Draft, place: Place, extent: tuple[Block, int, int], text: str) -> None:
@@ -4699,26 +4994,36 @@ def rewrite_text(ws: Draft, place: Place, extent: tuple[Block, int, int], text: 
     )
 
 
-def add_blocks(
-    ws: Draft, place: Place, blocks: Sequence[Block], *, at_start: bool = False, join: bool = False
-) -> list[Block]:
-    """Add blocks at the end or the start of a note, a section or a container."""
+def room_in(ws: Workspace, place: Place) -> tuple[Block, int, int]:
+    """The range that a note, section or container holds, less the empty paragraphs at its end."""
     holder = ws.block(place)
     if holder.kind not in CONTAINERS and holder.kind != "h":
         raise Failure(f"Block {holder.id} cannot hold blocks. block insert with previousID puts them after it.")
     parent, start, end = body_extent(ws, place) if holder.kind == "h" else (holder, 0, len(holder.children))
     while end > start and parent.children[end - 1].blank and parent.kind != "i":
         end -= 1
-    last = parent.children[end - 1] if end > start else Block("p")
-    rows = view(blocks[0]) if join and last.kind == "t" and blocks and blocks[0].kind == "p" else ""
-    if rows and all(line.startswith("|") and line.endswith("|") for line in rows.split("\n")):
-        table = Reconciler([last], ws.mint).run(ws.parse(f"{view(last)}\n{rows}"))
-        ws.splice(place, parent, end - 1, end, table)
-        return table + (add_blocks(ws, place, blocks[1:]) if blocks[1:] else [])
-    if join and blocks and (last.kind, last.sub) == ("l", blocks[0].sub) and blocks[0].kind == "l":
-        joined = insert_blocks(ws, place, last, len(last.children), blocks[:1])
-        return joined + (add_blocks(ws, place, blocks[1:]) if blocks[1:] else [])
+    return parent, start, end
+
+
+def add_blocks(ws: Draft, place: Place, blocks: Sequence[Block], *, at_start: bool = False) -> list[Block]:
+    parent, start, end = room_in(ws, place)
     return insert_blocks(ws, place, parent, start if at_start else end, blocks)
+
+
+def append_text(ws: Draft, place: Place, markdown: str) -> None:
+    """Add at the end. Leading rows or items join a table or list that stands there."""
+    parent, start, end = room_in(ws, place)
+    last, text = parent.children[end - 1] if end > start else Block("p"), clean_text(markdown).lstrip("\n")
+    first, second = [*text.split("\n", 2), ""][:2]
+    if last.kind == "t" and rx(r"\s*\|.*\|\s*").fullmatch(first) and not rx(TABLE_RULE).fullmatch(second):
+        return rewrite_text(ws, place, (parent, end - 1, end), f"{view(last)}\n{text}")
+    blocks = ws.parse(text)
+    joins = bool(blocks) and last.kind == blocks[0].kind == "l" and last.sub == blocks[0].sub
+    if joins:
+        insert_blocks(ws, place, last, len(last.children), [blocks.pop(0)])
+    if blocks or not joins:
+        add_blocks(ws, place, blocks)
+    return None
 
 
 def insert_blocks(ws: Draft, place: Place, parent: Block, at: int, blocks: Sequence[Block]) -> list[Block]:
@@ -4731,7 +5036,7 @@ def insert_blocks(ws: Draft, place: Place, parent: Block, at: int, blocks: Seque
 
 
 def retag(ws: Draft, note: Place, add: Iterable[str], remove: Iterable[str]) -> list[str]:
-    unwanted = {tag_label(tag).casefold() for tag in remove}
+    unwanted = {tag_name(tag).casefold() for tag in remove}
     tags = unique(
         [*note_tags(ws.root(note)), *(tag_label(part) for tag in add for part in tag.split(",") if part.strip())]
     )
@@ -4757,6 +5062,7 @@ class Writer:
         self.homes = dict(draft.places)  # where each note is while its content is written
         self.old: dict[str, Block] = {}
         self.minted = set(draft.minted)
+        self.unbound: list[tuple[str, str]] = []  # blocks, each with a database that it has left
 
     def of(self, kind: str) -> list[Change]:
         return self.by_kind.get(kind, [])
@@ -4817,7 +5123,7 @@ class Writer:
     def write_blocks(self) -> None:
         draft = self.draft
         changed = {change.owner for kind in BLOCK_KINDS for change in self.of(kind)}
-        new = {id: root for id, root in draft.roots.items() if id in changed and draft.stays(id)}
+        new = {id: self.without_unbound(root) for id, root in draft.roots.items() if id in changed and draft.stays(id)}
         # A note that is to be removed takes part only to hand over the blocks that move out of it.
         sources = [id for id in draft.roots if id not in new and id not in draft.births and not draft.stays(id)]
         self.old = {id: self.fetch(id) if id in draft.births else draft.base(id) for id in [*new, *sources]}
@@ -4836,6 +5142,15 @@ class Writer:
             self.kernel.write("attr/batchSetBlockAttrs", blockAttrs=fixes)
         if len(pairs) > 1:
             self.reindex_citations(new)
+
+    def without_unbound(self, root: Block) -> Block:
+        """A block lists its databases, and would get back one that it has just left if it were sent as it was read."""
+        for id, database in self.unbound:
+            block = root.find(id)
+            if block:
+                others = ",".join(each for each in block.attrs.get("custom-avs", "").split(",") if each != database)
+                root = with_block(root, block.but(attrs={**block.attrs, "custom-avs": others}))
+        return root
 
     def reindex_citations(self, new: Mapping[str, Block]) -> None:
         """(kernel: its index goes on placing the target of a reference in the note that the target has left)"""
@@ -4885,6 +5200,16 @@ class Writer:
             nested = [place.id for place in places if not ids.isdisjoint(place.ids[:-1])]
             for part in [*([id] for id in nested), [place.id for place in places if place.id not in nested]]:
                 self.kernel.write("filetree/moveDocsByID", fromIDs=part, toID=parent)
+        self.drop_cached_copies()
+
+    def drop_cached_copies(self) -> None:
+        """(kernel: it caches a note for each notebook, and if the note returns to one, saves the old copy over it)"""
+        places = filter(None, (self.draft.planned_place(move.owner) for move in self.of("parent")))
+        files = [place.file.removeprefix("/data") for place in places if place.box != self.homes[place.id].box]
+        if files:
+            self.kernel.settle()
+            folders = [file.removesuffix(".sy") + "/" for file in files]
+            self.kernel.write("filetree/upsertIndexes", paths=files + folders)
 
     def remove_notes(self, gone: set[str]) -> None:
         tops = [self.homes[id] for id in self.draft.spots if id in gone and self.homes[id].parent.id not in gone]
@@ -4938,6 +5263,7 @@ class Writer:
                 self.kernel.write("av/removeAttributeViewBlocks", avID=id, srcIDs=rows)
             unbound = [change.key.split()[0] for change in changes if change.key.endswith(BOUND) and change.before]
             blocks = [old.rows[row][BOUND] for row in rows + unbound if BOUND in old.rows[row]]
+            self.unbound += [(block, id) for block in blocks]
             name = f"custom-sy-av-s-text-{id}"
             found = self.kernel.read("attr/batchGetBlockAttrs", ids=blocks) if blocks else {}
             titled += [{"id": block, "attrs": {name: ""}} for block in blocks if name in found.get(block, ())]
@@ -4968,8 +5294,10 @@ class Writer:
                 for row, own in bulk.items()
             ]
             self.kernel.write("av/appendAttributeViewDetachedBlocksWithValues", avID=database.id, blocksValues=values)
-        self.write_cells(database, cells)
+        # A title must not reach the block that its row is leaving: an unbinding goes first, and bind_rows sets its own.
         bindings = {row: after for row, key, _, after in cells if key == BOUND and after}
+        cells = [cell for cell in cells if not (cell[0] in bindings and cell[1] == database.primary)]
+        self.write_cells(database, sorted(cells, key=lambda cell: cell[1] != BOUND))
         if bindings:
             self.bind_rows(database, bindings)
 
@@ -5236,6 +5564,9 @@ def revert_rows(draft: Draft, id: str, changes: Sequence[Change]) -> None:
         row, _, column = key.partition(" ")
         if kind == "cell" and (row not in rows or column not in columns):
             raise Missing(row)
+        cells = {column: before} if kind == "cell" else before["cells"] if before else {}
+        for each in (each for each in database.columns if not fits(each["type"], cells.get(each["id"]))):
+            raise Missing(f"the type of column {each['name']}")
         if kind == "cell":
             rows[row] = {name: cell for name, cell in {**rows[row], column: before}.items() if cell is not None}
         elif before:
@@ -6240,6 +6571,7 @@ TOOLS = {
 BY_PATH = {"id": "notebook path"}
 IN_NOTEBOOK = {"path": "notebook path"}
 LEAVES = ("h", "p", "c", "m", "t")
+FIRST_LINE = "substr(markdown,1,instr(markdown||char(10),char(10))-1)"
 ROW = "id, type, root_id, box, path, hpath"
 
 
@@ -6458,7 +6790,7 @@ def fs_append(ws: Call, path: Target, markdown: str, revision: str = "") -> Data
         raise Missing("There is no such section. fs write creates one.")
     ws.check_revision(path, revision)
     place = ws.materialise(path)
-    add_blocks(ws, place, ws.parse(markdown), join=True)
+    append_text(ws, place, markdown)
     return edited(place)
 
 
@@ -6485,7 +6817,7 @@ def fs_replace(
     """Replace text as fs read shows it, keeping IDs, attributes and styles. Give old and new, or edit for several.
 
     Each old must match once, unless replace_all is set. Databases, embeds, HTML and media are skipped.
-    recursive replaces every match in all notes at and below path, sparing code, math, URLs and tags.
+    recursive replaces every match in all notes at and below path, sparing code, math, URLs, tags and markup.
     """
     if (old is None) != (new is None) or (old is None) == (not edit):
         raise Failure("Give old and new, or edit=[{old, new}].")
@@ -6499,92 +6831,9 @@ def fs_replace(
     if not path.ids and not path.block:
         raise Failure(f"{path.path} is not a note. Pass recursive=true to replace in all the notes below it.")
     ws.check_revision(path, revision)
-    replacer.run(ws, path)
-    return edited(path, replaced=replacer.replaced, skippedComplexBlocks=replacer.skipped["complex"] or None)
-
-
-class Replacer:
-    """Replaces text in the view. A mask, as long as the text, marks the characters that are not free to change."""
-
-    REASONS = {"x": "complex", "c": "code", "m": "math", "u": "urls", "t": "tags", "r": "references"}  # noqa: RUF012
-
-    def __init__(self, edits: Sequence[tuple[str, str, bool]], *, whole_word: bool, spare: bool) -> None:
-        self.edits = [(clean_text(old), clean_text(new), every or spare) for old, new, every in edits]
-        self.whole_word, self.spare = whole_word, spare
-        self.replaced = 0
-        self.skipped: Counter[str] = Counter()
-
-    def pattern(self, old: str) -> re.Pattern[str]:
-        letter = r"[^\W\u2e80-\U0003ffff]"  # Chinese has no gaps between words
-        before, after = (self.whole_word and rx(letter).match(char) for char in (old[0], old[-1]))
-        either = "|".join(map(re.escape, spellings(old.replace("\xa0", " "))))
-        return rx((f"(?<!{letter})" if before else "") + f"(?:{either})" + (f"(?!{letter})" if after else ""))
-
-    def occurrences(self, text: str) -> int:
-        """How many of the edits match somewhere in a text."""
-        return sum(bool(self.pattern(old).search(text.replace("\xa0", " "))) for old, _, _ in self.edits)
-
-    def run(self, ws: Draft, place: Place) -> None:
-        parent, start, end = ws.extent(place)
-        parts = [part for part in zip(parent.children[start:end], views(parent.children[start:end])) if part[1]]
-        text, mask = "\n\n".join(text for _, text in parts), "  ".join(self.mask(*part) for part in parts)
-        for old, new, every in self.edits:
-            found = [match.span() for match in self.pattern(old).finditer(text.replace("\xa0", " "))]
-            reasons = [self.obstacle(mask[a:b], text[a:b]) for a, b in found]
-            self.skipped.update(self.REASONS[reason] for reason in reasons if reason)
-            free = [span for span, reason in zip(found, reasons) if not reason]
-            if not self.spare and (not free or (len(free) > 1 and not every)):
-                raise Failure(self.complaint(old, text, free, bool(found)))
-            if len(text) + len(free) * len(new) > MAX_MESSAGE_BYTES:
-                raise Failure(f"The note would grow past {MAX_MESSAGE_BYTES // MIB} MiB.")
-            kept = list(zip([0, *(b for _, b in free)], [*(a for a, _ in free), len(text)]))
-            text, mask = new.join(text[a:b] for a, b in kept), (" " * len(new)).join(mask[a:b] for a, b in kept)
-            self.replaced += len(free)
-        rewrite_text(ws, place, (parent, start, end), text)
-
-    def obstacle(self, mask: str, text: str) -> str:
-        if self.spare or "x" in mask:
-            return "x" if "x" in mask else mask.strip()[:1]
-        return "r" if mask.strip("r") == "" and not is_id(text) else ""  # digits inside a reference's ID
-
-    def mask(self, block: Block, text: str) -> str:
-        marks: list[tuple[int, int, str]] = []
-        at = 0
-        for inner in walk([block]) if block.kind != "p" else ():
-            kind = "x" if inner.kind in COMPLEX else inner.kind if self.spare and inner.kind in ("c", "m") else ""
-            for line in view(inner).split("\n") if kind else ():
-                at = max(at, text.find(line, at)) + len(line)
-                marks.append((at - len(line), at, kind))
-        if self.spare:
-            for match in rx(INLINE).finditer(text):
-                kind = {"code": "c", "math": "m", "close": "u", "url": "u", "tag": "t"}.get(match.lastgroup or "", "")
-                marks += [(*match.span(), kind)] if kind and match[0] != "]" else []
-                marks += [(*match.span("source"), "u")] if match["source"] else []
-                marks += [(*match.span(), "r")] if match["quote"] == "'" else []
-            marks += [(*match.span(), "u") for match in rx(r"(?:\b[a-z]{2,10}://|\bwww\.)[!-~]+").finditer(text)]
-        marks += [(*match.span(1), "r") for match in rx(rf"\(\(({ID})").finditer(text)] if "((" in text else []
-        if not marks:
-            return " " * len(text)
-        mask = [" "] * len(text)
-        for start, end, kind in reversed(marks):
-            mask[start:end] = kind * len(mask[start:end])
-        return "".join(mask)
-
-    @staticmethod
-    def complaint(old: str, text: str, free: Sequence[tuple[int, int]], skipped: bool) -> str:
-        quoted = to_json(shorten(old, 80))
-        if free:
-            places = "; ".join(to_json(text[max(0, a - 25) : b + 25][:120]) for a, b in free[:4])
-            return f"{quoted} matches {len(free)} times: {places}. Quote more of the text, or set replace_all."
-        if skipped:
-            return f"{quoted} occurs only in complex blocks or IDs, which replace skips. Use the block or av tool."
-        absent = f"{quoted} does not occur. It must match the text that fs read shows, Markdown included."
-        wanted = set(words(old.casefold())) - {" "}
-        best = max(text.split("\n"), key=lambda line: len(wanted.intersection(words(line.casefold()))))
-        shared = sorted(wanted.intersection(words(best.casefold())))
-        if not shared:
-            return absent
-        return f"{absent} Nearest line: {to_json(shorten(best, 240, best.casefold().find(max(shared, key=len))))}."
+    rewrite_text(ws, path, ws.extent(path), replacer.edited_view(ws.blocks(path)))
+    skipped = {"skippedComplexBlocks": replacer.skipped["complex"], "sparedMarkup": replacer.skipped["markup"]}
+    return edited(path, replaced=replacer.replaced, **{name: count or None for name, count in skipped.items()})
 
 
 def replace_below(ws: Call, top: Place, replacer: Replacer) -> Data:
@@ -6595,7 +6844,7 @@ def replace_below(ws: Call, top: Place, replacer: Replacer) -> Data:
         before = ws.root(place)
         if replacer.occurrences(view(before)):
             with contextlib.suppress(Missing):
-                replacer.run(ws, place)
+                rewrite_text(ws, place, ws.extent(place), replacer.edited_view(ws.blocks(place)))
         changed += ws.root(place) is not before
     titles = [place.path for place in places if replacer.occurrences(last_title(place))]
     replacer.skipped["tags"] += sum(replacer.occurrences(tag) for each in places for tag in note_tags(ws.root(each)))
@@ -6609,9 +6858,7 @@ def notes_holding(ws: Draft, top: Place, texts: Sequence[str]) -> list[Place]:
     """The notes that may hold one of some texts. The index only narrows the field: the notes themselves are read."""
     keys = [max(rx(r"\w+").findall(text) or [""], key=len) for each in texts for text in spellings(each)]
     holds = (sql_contains(column, key, case_sensitive=True) for key in keys for column in ("content", "markdown"))
-    indexed = ws.notes_where(f"({' OR '.join(holds)}) AND {'1' if ws.spots else top.sql()}")
-    planned = filter(None, map(ws.planned_place, [*ws.roots, *ws.spots]))
-    return list(filter(top.holds, unique([*indexed, *planned])))
+    return ws.notes_below([top], " OR ".join(holds))
 
 
 @Action("fs.search", common=True, example={"query": "budget"})
@@ -6634,23 +6881,28 @@ def fs_search(
             return sql_matches(column, f"(?m{'' if case_sensitive else 'i'}){query}")
         return sql_contains(column, query.strip("\n"), case_sensitive=case_sensitive)
 
-    # A list item's marker is on no paragraph's line, so the item's own first line is searched for it.
-    markers = "type='i' OR " if rx(r"^\^?[-*] |\[[ xX]\\?\]").search(query) else ""
-    source = "CASE type WHEN 'i' THEN substr(markdown,1,instr(markdown||char(10),char(10))-1) ELSE markdown END"
-    styled = f"({matches('content')} OR NOT instr(markdown,'{{: '))"
-    hits = (
-        f"SELECT DISTINCT {ROW}, CASE WHEN {matches('markdown')} THEN {source} ELSE content END AS body "
-        f"FROM blocks WHERE {scope_sql(ws, path)} AND ({markers}type IN {LEAVES}) "
-        f"AND ({matches('content')} OR {matches('markdown')} AND {styled})"
+    hits = " UNION ALL ".join(
+        f"SELECT DISTINCT {ROW}, {body} AS body FROM blocks b WHERE {scope_sql(ws, path)} AND {condition}"
+        for body, condition in searched_texts(matches, markers=bool(rx(r"^\W|[0-9]\\?[.)]|\] ").search(query)))
     )
     lines = r"""json_each('['||replace(replace(json_quote(body),'\\','\u005c'),'\n','","')||']')"""
-    columns = "root_id, box, hit.path AS path, hpath, value AS line"
+    columns = "root_id, box, hit.path AS path, hpath, value AS line, hit.type IN ('c', 'm') AS raw"
     found = f"SELECT {columns} FROM ({hits}) hit, {lines} WHERE {matches('value')}"
     result = index_page(ws, f"{found} ORDER BY box, hpath", page, page_size, "matches")
     for row in result["matches"]:
-        line = unescape(rx(ATTRIBUTE_LIST).sub("", row["line"])).replace(ZERO_WIDTH, "")
-        row["line"] = shorten(line, 300, line.casefold().find(query.casefold()))
+        line = row["line"] if row.pop("raw") else unescape(rx(ATTRIBUTE_LIST).sub("", row["line"]))
+        row["line"] = shorten(line.replace(ZERO_WIDTH, ""), 300, line.casefold().find(query.casefold()))
     return result
+
+
+def searched_texts(matches: Callable[[str], str], *, markers: bool) -> Iterator[tuple[str, str]]:
+    """SQL for each kind of text that may hold a match, with the condition for its block."""
+    in_leaf = f"({matches('content')} OR {matches('markdown')} AND NOT instr(markdown,'{{: '))"
+    text = f"CASE WHEN type='callout' THEN {FIRST_LINE} WHEN {matches('markdown')} THEN markdown ELSE content END"
+    yield text, f"type IN {(*LEAVES, 'callout')} AND {in_leaf}"
+    if markers:  # that of an item or a quote is on no paragraph's line
+        inner = f"SELECT 1 FROM blocks WHERE parent_id=b.id AND type='p' AND {matches(FIRST_LINE)}"
+        yield FIRST_LINE, f"type IN ('i', 'b') AND {matches(FIRST_LINE)} AND NOT EXISTS ({inner})"
 
 
 @Action("fs.reorder", WRITE, "exact", common=True, example={"orderedPaths": ["/Work/Plan", "/Work/Log"]})
@@ -6749,7 +7001,7 @@ def search_fulltext(
     if method > 3 or not 0 <= order <= 7 or not query.strip():
         raise Failure(f"Give a query; method 0 to 3; orderBy 0 to 7 or sortBy {', '.join(SORT_NAMES)}.")
     kinds, terms = chosen_kinds(types, type_shortcodes or ()), search_words(query) if method == 0 else [query]
-    conditions = [f"type IN {sql_list(kinds or ('d', *LEAVES))}", "content != ''"]
+    conditions = [f"type IN {sql_list(kinds)}" if kinds else with_own_text(terms), "content != ''"]
     conditions += [scope_sql(ws, path), scope_sql(ws, parent_id), *folders_sql(paths or (), exclude or ())]
     if has_tags is not None:
         conditions.append("tag != ''" if has_tags else "tag = ''")
@@ -6770,6 +7022,12 @@ def chosen_kinds(types: Data | None, codes: Iterable[str] = ()) -> list[str]:
     if unknown:
         raise Failure(f"{shorten(unknown[0], 60)!r} is no block type. The resource siyuan://schema lists the types.")
     return kinds
+
+
+def with_own_text(terms: Sequence[str]) -> str:
+    """Containers repeat the text of their children, but a callout's title is its own."""
+    in_title = " OR ".join(sql_contains(FIRST_LINE, term) for term in terms)
+    return f"(type IN {('d', *LEAVES)} OR type='callout' AND ({in_title}))"
 
 
 def folders_sql(inside: Sequence[Place], outside: Sequence[Place]) -> list[str]:
@@ -7060,7 +7318,7 @@ def search_list_invalid_refs(ws: Call, page: int = 1, page_size: int = 32) -> Da
 
 def tagged(tag: str, *, with_children: bool) -> str:
     """The condition for rows of `spans` that are this tag."""
-    tag = tag_label(tag)
+    tag = tag_name(tag)
     below = f"{int(with_children)} AND instr(content,{sql_text(tag + '/')})=1"
     return f"type LIKE '%tag%' AND (content={sql_text(tag)} OR {below})"
 
@@ -7142,28 +7400,53 @@ REPLACE_TYPES = unique(
 )
 
 
-class Reach(NamedTuple):
-    """Where find_replace may change text: in which of REPLACE_TYPES, and which kinds of block. Empty means all."""
+class Reach:
+    """Where find_replace may change text: in which of REPLACE_TYPES, and which kinds of block. Empty means all.
 
-    types: set[str]
-    kinds: Sequence[str]
+    `edits` holds those for each text. A first pass only fills in its keys, so that a pattern runs once, on them all.
+    """
 
-    def mapped(self, block: Block, change: Callable[[str], str]) -> Block:
-        if block.kind in CONTAINERS:
-            children = tuple(self.mapped(child, change) for child in block.children)
-            return block if children == block.children else block.but(children=children)
-        if self.kinds and block.kind not in self.kinds:
+    def __init__(self, types: set[str], kinds: Sequence[str]) -> None:
+        self.types, self.kinds = types, kinds
+        self.edits: dict[str, list[Range]] = {}
+
+    def changed(self, text: str) -> str:
+        edits = self.edits.setdefault(text, [])
+        return "".join(edited_characters(text, edits)) if edits else text
+
+    def mapped(self, block: Block) -> Block:
+        """The block with its edits made, or the very same block if there are none."""
+        if self.kinds and block.kind not in (*self.kinds, *CONTAINERS, "tr", "td"):
             return block
-        if REPLACE_BLOCKS.get(block.kind) in (self.types or ("codeBlock", "mathBlock")):
-            return block if change(block.text) == block.text else block.but(text=change(block.text))
-        return map_spans(block, lambda span: self.mapped_span(span, change))
+        raw = REPLACE_BLOCKS.get(block.kind) in (self.types or ("codeBlock", "mathBlock"))
+        text = self.changed(block.text) if raw else block.text
+        spans = self.mapped_spans(block.spans) if not self.kinds or block.kind in (*self.kinds, "td") else block.spans
+        children = tuple(map(self.mapped, block.children))
+        same = (text, spans, children) == (block.text, block.spans, block.children)
+        return block if same else block.but(text=text, spans=spans, children=children)
 
-    def mapped_span(self, span: Span, change: Callable[[str], str]) -> Span:
-        names = {REPLACE_MARKS.get(mark, mark) for mark in span.marks} or {"text"}
-        attrs = [attr for name, attr in REPLACE_ATTRS.items() if name in self.types and span.get(attr)]
-        fixed = "img" in names or span.get("data-subtype") == "d" or (self.types and not names & self.types)
-        text = span.text if fixed else change(span.text)
-        return span._replace(text=text).having({attr: change(span.get(attr)) for attr in attrs})
+    def mapped_spans(self, spans: Sequence[Span]) -> tuple[Span, ...]:
+        """A pattern sees a block's text whole, or its ^ and $ would match at each change of style."""
+        text = "".join(span.text for span in spans)
+        edits = self.edits.setdefault(text, []) if spans else []
+        if edits:
+            fixed = self.fixed_characters(spans, text)
+            characters = edited_characters(text, (edit for edit in edits if not any(fixed[edit[0] : edit[1]])))
+            ends = [0, *itertools.accumulate(len(span.text) for span in spans[:-1]), len(characters)]
+            spans = [span._replace(text="".join(characters[a:b])) for span, a, b in zip(spans, ends, ends[1:])]
+        attrs = [attr for name, attr in REPLACE_ATTRS.items() if name in self.types]
+        changes = ({attr: self.changed(span.get(attr)) for attr in attrs if span.get(attr)} for span in spans)
+        return tuple(span.having(change) if change else span for span, change in zip(spans, changes) if span.text)
+
+    def fixed_characters(self, spans: Sequence[Span], text: str) -> list[bool]:
+        fixed = []
+        for span in spans:
+            names = {REPLACE_MARKS.get(mark, mark) for mark in span.marks if mark != "backslash"} or {"text"}
+            unchosen = bool(self.types) and not names & self.types
+            fixed += ["img" in names or span.get("data-subtype") == "d" or unchosen] * len(span.text)
+        for address in rx(WEB_ADDRESS).finditer(text) if "aHref" not in self.types else ():
+            fixed[address.start() : address.end()] = [True] * len(address[0])
+        return fixed
 
 
 @Action("search.find_replace", WRITE, "exact", ignores="order_by group_by", example={"ids": ["/Work/Plan"]})
@@ -7187,18 +7470,18 @@ def search_find_replace(
     reach = Reach({name for name, wanted in (replace_types or {}).items() if wanted}, chosen_kinds(types))
     if not reach.types.issubset(REPLACE_TYPES):
         raise Failure(f"replaceTypes holds an unknown name. It takes: {', '.join(REPLACE_TYPES)}.")
-    places = ids or ws.notes_where(" OR ".join(each.sql() for each in paths or ()))
-    # The texts are gathered first, so that a regular expression runs once, on all of them.
-    texts = {last_title(place): "" for place in places}
+    places = ids or ws.notes_below(paths or ())
     for place in places:
-        reach.mapped(ws.block(place), lambda text: texts.setdefault(text, "") or text)
-    results = dict(zip(texts, regex_replace(k, r, list(texts)) if method else (text.replace(k, r) for text in texts)))
+        reach.changed(last_title(place))
+        reach.mapped(ws.block(place))
+    texts = list(reach.edits)
+    reach.edits = dict(zip(texts, (regex_edits if method else literal_edits)(k, r, texts)))
     for place in places:
-        block = reach.mapped(ws.block(place), lambda text: results.get(text, text))
+        block, title = reach.mapped(ws.block(place)), reach.changed(last_title(place))
         if block is not ws.block(place):
             ws.set_block(place, block)
-        if "docTitle" in reach.types and not place.block and results[last_title(place)] != last_title(place):
-            ws.move_note(ws.current(place) or place, place.parent, clean_title(results[last_title(place)]))
+        if "docTitle" in reach.types and not place.block and title != last_title(place):
+            ws.move_note(ws.current(place) or place, place.parent, clean_title(title))
     return {"searched": len(places)}
 
 
@@ -7209,20 +7492,10 @@ def search_find_replace(
 def search_assets(ws: Call, k: str = "", exts: list[str] | None = None, page: int = 1, page_size: int = 50) -> Data:
     """Assets by name, and by extension."""
     endings = tuple("." + ext.lstrip(".").lower() for ext in exts or ()) or ""
-    paths = [path for path in files_below(ws, "assets") if path != "assets/ocr-texts.json"]
+    paths = [path for path in ws.files_below("assets") if path != "assets/ocr-texts.json"]
     matching = [path for path in paths if k.casefold() in path[7:].casefold() and path.lower().endswith(endings)]
     rows, more = paged(ws.visible_assets(matching), page, page_size)
     return {**more, "assets": rows}
-
-
-def files_below(ws: Workspace, folder: str) -> list[str]:
-    """The files in a folder under data/, at any depth."""
-    paths = []
-    for entry in ws.kernel.list_folder(f"/data/{folder}"):
-        path = f"{folder}/{entry['name']}"
-        if not entry["name"].startswith("."):
-            paths += files_below(ws, path) if entry["isDir"] else [path]
-    return sorted(paths)
 
 
 @Action("search.fulltext_asset_content")
@@ -7331,7 +7604,7 @@ def checked_step(ws: Call, number: int, step: Step) -> tuple[Action, Data]:
 
 def run_step(ws: Call, rows: Sequence[Data], row: Data, action: Action, bound: Data) -> str:
     """Steps share one draft, and so one kernel wait, until a read or an effect needs the kernel to have caught up."""
-    if not action.writes:
+    if action.undo != "exact":  # such an action asks the kernel how things stand, and not the draft
         commit_steps(ws, rows)
     if not action.writes and not ws.commit:
         row["status"] = "planned"
@@ -7383,27 +7656,33 @@ def visible_entries(ws: Call) -> Iterator[Data]:
 
 
 def entry_visible(ws: Call, entry: Data) -> bool:
+    """Whether all that an entry shows is visible, both where it was then and where it is now."""
     if not ws.policy.hides:
         return True
-    places = entry_places(entry)
-    blocks = [bound_block(ws, change) for stage in entry_stages(entry) for change in stage]
-    if None in blocks or not all(map(ws.visible, places)):
+    places, changes = entry_places(entry), [change for stage in entry_stages(entry) for change in stage]
+    notes = {place.id for place in places}
+    if not all(map(ws.visible, places)) or not notes.isdisjoint(ws.closed_notes):
         return False
-    ids = unique(filter(None, [*(place.id for place in places), *blocks]))
-    return not ws.hidden_has("blocks", f"id IN {sql_list(ids)}")
+    by_database = by_owner(change for change in changes if change.kind in DATABASE_KINDS)
+    removes = any(change.kind in ("note", "block") and not change.after for change in changes)
+    visible = (rows_visible(ws, id, own, may_be_gone=removes) for id, own in by_database.items())
+    return not ws.hidden_has("blocks", f"id IN {sql_list(sorted(notes))}") and all(visible)
 
 
-def bound_block(ws: Workspace, change: Change) -> str | None:
-    """The block, if any, that a changed row is bound to. None if that is unknown, the row being gone."""
-    if change.kind not in ("row", "cell"):
-        return ""
-    if change.kind == "row":
-        return str((change.before or change.after)["cells"].get(BOUND, ""))
-    if change.key.endswith(BOUND) and change.before:
-        return str(change.before)
-    database = ws.stored_database(change.owner)
-    row = database.rows.get(change.subject) if database else None
-    return None if row is None else str(row.get(BOUND, ""))
+def rows_visible(ws: Workspace, id: str, changes: Sequence[Change], *, may_be_gone: bool) -> bool:
+    """Whether changed rows may be shown. What cannot be found may lie in a closed notebook that is hidden."""
+    database, holders = ws.stored_database(id), ws.holders(id)
+    rows = database.rows if database else {}
+    if any(change.kind == "cell" and change.subject not in rows for change in changes):
+        return False  # there is no telling what that row was bound to
+    versions = [rows.get(change.subject, {}) for change in changes]
+    versions += [(change.before or change.after)["cells"] for change in changes if change.kind == "row"]
+    versions += [{BOUND: change.before} for change in changes if change.key.endswith(BOUND)]
+    blocks = sorted({row[BOUND] for row in versions if row.get(BOUND)})
+    if ws.closed_notes and not may_be_gone:
+        return any(map(ws.visible, holders)) and len(ws.visible_ids(blocks)) == len(blocks)
+    shown = not holders or any(map(ws.visible, holders))
+    return shown and not (blocks and ws.hidden_has("blocks", f"id IN {sql_list(blocks)}"))
 
 
 def find_entry(ws: Call, handle: str) -> Data:
@@ -7454,13 +7733,13 @@ def history_undo(ws: Call, id: str) -> Data:
     everything = [change for stage in stages for change in stage]
     index_strays(ws, everything, entry_places(entry))
     conflicts = next(filter(None, (revert(ws, stage) for stage in reversed(stages))), None)
-    conflicts = conflicts or later_losses(ws.changes(), everything) or ids_in_use(ws)
+    conflicts = conflicts or later_losses(ws.changes(), everything) or ids_in_use(ws) or later_rows(ws, everything)
     if conflicts:
         now = Workspace(ws.kernel, ws.shelf)
         names = "; ".join(first_few([described_id(now, id) for id in conflicts[:6]] + conflicts[6:], 6, "history diff"))
         raise Failure(f"Undo would erase later edits to: {names}. Undo the later writes first (history list).")
     if not ws.changes():
-        raise Failure("There is nothing to undo: the notes are as they were before that write.")
+        raise Failure("There is nothing to undo: what that write changed is gone, or has been changed back.")
     follow_cards(ws, everything)
     return {"undone": entry["id"], "action": entry["action"]}
 
@@ -7470,6 +7749,18 @@ def described_id(ws: Workspace, id: str) -> str:
     if place is None or not ws.visible(place):
         return id
     return f"{id} ({to_json(shorten(plain(ws.block(place)), 60)) + ' in ' if place.block else ''}{place.path})"
+
+
+def later_rows(ws: Draft, undone: Sequence[Change]) -> list[str]:
+    """The rows that would go with a database that the undo removes, or would lose a link to a row that it removes."""
+    made = unique(change.after.get("database") for change in undone if change.kind == "block" and change.after)
+    databases = filter(None, map(ws.database, filter(None, made)))
+    found = [(each, row) for each in databases if len(ws.holders(each.id)) < 2 for row in each.rows]
+    gone = {change.key for change in undone if change.kind == "row" and change.after}
+    for database, _ in ws.databases() if gone else ():
+        links = [key for key, kind in database.kinds.items() if kind == "relation" and key not in database.two_way]
+        found += [(database, id) for id, row in database.rows.items() for key in links if gone & set(row.get(key, ()))]
+    return [f"row {id} of {database.name}" for database, id in found]
 
 
 def ids_in_use(ws: Draft) -> list[str]:
@@ -7492,7 +7783,7 @@ def saved_copies(ws: Call, place: Place) -> dict[str, str]:
 
 
 def is_removed_note(ws: Workspace, place: Place, was: Place, file: str) -> bool:
-    if len(place.absent) > 1 or was.parent.id != place.id or ws.locate(was.id):
+    if len(place.absent) > 1 or was.parent.id != place.id or ws.locate(was.id) or was.id in ws.closed_notes:
         return False
     return caseless(place.absent[0]) == caseless(saved_note(ws, file).root.attrs.get("title", ""))
 
@@ -7551,7 +7842,7 @@ def restore_removed(ws: Call, parent: Place, file: str) -> Place:
     saved = saved_note(ws, file)
     place = ws.add_note(parent, saved.root.attrs.get("title", ""), saved.root.id, Birth(saved.content.decode()))
     for name in (each["name"] for each in ws.kernel.list_folder(file[:-3]) if each["name"].endswith(".sy")):
-        if ws.visible(place.child(name[:-3], "")) and not ws.locate(name[:-3]):
+        if ws.visible(place.child(name[:-3], "")) and not ws.locate(name[:-3]) and name[:-3] not in ws.closed_notes:
             restore_removed(ws, place, f"{file[:-3]}/{name}")
     return place
 
@@ -7805,11 +8096,11 @@ def condition_test(column: Data, condition: Condition) -> Callable[[Any], bool]:
             have = comparable(item)
         except Failure:
             return False
-        have = have[: len(wanted)] if kind in DATE_COLUMNS else have
-        if op == "contains" and kind != "mSelect":
+        if op == "contains" and kind not in ("mSelect", *DATE_COLUMNS):
             return str(wanted) in str(have)
-        outcomes = {"<": have < wanted, "<=": have <= wanted, ">": have > wanted, ">=": have >= wanted}
-        return bool(outcomes.get(op, have == wanted))
+        have, other = at_one_precision(have, wanted) if kind in DATE_COLUMNS else (have, wanted)
+        outcomes = {"<": have < other, "<=": have <= other, ">": have > other, ">=": have >= other}
+        return bool(outcomes.get(op, have == other))
 
     def test(cell: Any) -> bool:
         items = cell if isinstance(cell, list) else [cell]
@@ -7822,10 +8113,17 @@ def comparison_form(kind: str, op: str, value: Any) -> Callable[[Any], Any]:
     """How both sides of a condition are read. A computed column holds numbers if it is compared with one."""
     if kind == "checkbox":
         return parse_truth
-    looks_numeric = op != "contains" and rx(r"-?[0-9]+(\.[0-9]+)?").fullmatch(str(value))
-    if kind in ("number", "lineNumber") or (kind in ("rollup", "template") and looks_numeric):
+    computed_number = kind in ("rollup", "template") and rx(r"-?[0-9]+(\.[0-9]+)?").fullmatch(str(value))
+    if op != "contains" and (kind in ("number", "lineNumber") or computed_number):
         return parse_number
     return lambda each: cell_key(parse_text(each))
+
+
+def at_one_precision(cell: str, wanted: str) -> tuple[str, str]:
+    """Two dates as far as both are given. A range counts by its start, unless a range is wanted."""
+    cell = cell if "→" in wanted else cell.partition(" →")[0]
+    length = None if "→" in wanted else min(len(cell), len(wanted))
+    return cell[:length], wanted[:length]
 
 
 def typed_day(value: Any) -> str:
@@ -7858,11 +8156,12 @@ def table_result(table: Table, ids: Sequence[str], columns: Sequence[Data], page
     for row in (row for row in rows if BOUND in table.rows[row["$id"]] and len(columns) == len(table.database.columns)):
         row["$note"] = table.rows[row["$id"]][BOUND]
     database = table.database
+    visible = {column["id"]: column for column in table.ws.visible_columns(database)}
     return {
         "db": database.name,
         "avID": database.id,
         **more,
-        "columns": ", ".join(map(column_line, columns)),
+        "columns": ", ".join(column_line(visible[column["id"]]) for column in columns),
         "rows": rows,
     }
 
@@ -7983,22 +8282,27 @@ class Upsert:
         cells = self.table.cells(values, label)
         id = self.table.row_id(str(values["$id"])) if "$id" in values else self.match(cells, label)
         row = self.changed[id] = self.table.merged(self.row(id), cells)
-        self.by_key.setdefault(cell_key(row.get(self.key)), [id])
+        self.by_key.setdefault(cell_key(row.get(self.key)), []).append(id)
         if BOUND in row:
             self.by_block[row[BOUND]] = id
         return id
 
+    def with_key(self, key: Hashable) -> list[str]:
+        """The rows that have a key now. The index also lists those that had it."""
+        return [id for id in unique(self.by_key.get(key, ())) if cell_key(self.row(id).get(self.key)) == key]
+
     def match(self, cells: Data, label: str) -> str:
         """The ID of the row that some cells belong to, which may be a new one."""
         block, where = cells.get(BOUND), f"{label}, column {self.column['name']!r}"
-        if block in self.by_block:
+        if block in self.by_block and self.row(self.by_block[block]).get(BOUND) == block:
             return self.by_block[block]
         value = (self.table.merged({}, cells) if block else cells).get(self.key)
         if value is None:
             raise Failure(f"{where}: the key is missing.")
-        found = self.by_key.get(cell_key(value), [])
-        if block and self.key not in cells:  # two notes may share a title
+        found = self.by_key[cell_key(value)] = self.with_key(cell_key(value))
+        if block and self.key == self.table.database.primary:  # two notes may share a title
             found = [id for id in found if BOUND not in self.row(id)]
+        found = [id for id in found if self.row(id).get(self.key) == value] or found
         if len(found) > 1:
             raise Failure(f"{where}: {len(found)} rows match. Name one by $id: {', '.join(found[:5])}.")
         return found[0] if found else self.table.ws.mint()
@@ -8008,7 +8312,8 @@ class Upsert:
 def av_upsert(ws: Call, db: Database, rows: list[Data], key: str = "") -> Data:
     """Add rows, or update those that match on the primary column, or on key. Cells that are not named stay.
 
-    "$note" binds a row to a note, and "$id" names a row outright. null empties a cell.
+    "$note" binds a row to a note; two notes of one title get a row each. "$id" names a row outright.
+    null empties a cell.
     """
     upsert = Upsert(Table(ws, db), db.column(key or db.primary))
     ids = [upsert.put(values, f"Row {number}") for number, values in enumerate(rows, 1)]
@@ -8189,9 +8494,8 @@ def configure_options(ws: Call, database: Database, key: Data, column: Column) -
     options = {option["name"]: option for option in key.get("options") or ()}
     unknown = [name for name in [*(column.rename_options or ()), *(column.remove_options or ())] if name not in options]
     if unknown or (column.options and key["type"] not in ("select", "mSelect")):
-        raise Failure(
-            f"Column {key['name']!r} is {column_line(key)}; it has no option {(unknown or column.options or '')[0]!r}."
-        )
+        name = (unknown or column.options or "")[0]
+        raise Failure(f"The {key['type']} column {key['name']!r} has no option {name!r}. av query shows the options.")
     new = [name for name in parse_names(column.options or []) if not named(name, options, str)]
     if new:
         change(
@@ -8368,7 +8672,7 @@ def av_keys(ws: Call, id: Database) -> Data:
     return {
         "keys": [
             {**pick(key, "id name type"), "options": [each["name"] for each in key.get("options") or ()]}
-            for key in id.columns
+            for key in ws.visible_columns(id)
         ]
     }
 
@@ -8586,6 +8890,7 @@ def av_duplicate(ws: Call, av_id: Database, previous_id: Part | None = None) -> 
 # ---- document --------------------------------------------------------------------------------------------------------
 
 MAX_BULK_ITEMS = 1_000
+SECTION_LINK = r"\[\[/[^\[\]\n#]*#[^\[\]\n]*\]\]"
 
 
 def create_note(ws: Draft, place: Place, markdown: str) -> Place:
@@ -8670,7 +8975,13 @@ def document_create_many(ws: Call, documents: list[NewDocument]) -> Data:
         retag(ws, note, item.tags or (), ())
         return {"block_id": note.id}
 
+    def sketch(item: NewDocument) -> Data:
+        write_body(ws, found_place(ws, results[id(item)]["block_id"]), rx(SECTION_LINK).sub("link", item.markdown))
+        return {}
+
     ready = [item for item in documents if results[id(item)]["block_id"]]
+    if any(rx(SECTION_LINK).search(item.markdown) for item in ready):  # the headings too must exist first
+        each_item(ws, ready, sketch)
     results.update(zip(map(id, ready), each_item(ws, ready, fill)))
     wanted = earlier | {result["block_id"] for result in results.values()}
     for note in [note for note in reversed(ws.births) if note not in wanted]:
@@ -8704,7 +9015,7 @@ def document_append_to_section(ws: Call, id: Note, heading: str, markdown: str) 
     """Add to the end of a section that exists. fs append does the same with Note#Heading."""
     section = ws.section(id, "##" + heading.strip("# "), create=False) or id
     parent, _, end = ws.extent(section)
-    add_blocks(ws, section, ws.parse(markdown), join=True)
+    append_text(ws, section, markdown)
     return edited(section, heading_id=section.block, anchor_id=parent.children[end - 1].id)
 
 
@@ -9056,7 +9367,7 @@ def block_capture_task(ws: Call, text: str, notebook: Notebook | None = None) ->
     if not task:
         raise Failure("The task has no text.")
     note = daily_note(ws, notebook)
-    add_blocks(ws, note, ws.parse(f"- [ ] {paragraph_view(task)}"), join=True)
+    append_text(ws, note, f"- [ ] {paragraph_view(task)}")
     return {"daily_note_id": note.id, "notebook": note.box, "task": task}
 
 
@@ -9168,13 +9479,13 @@ def block_set_task(
     if not ids and not (path and match):
         raise Failure("Give ids, or path and match.")
     places = [*(ids or ()), *(matching_task(ws, path, text, done) for text in match or () if path)]
-    texts = []
+    texts, box = [], "[X]" if done else "[ ]"
     for place in places:
         block, parent, _ = inner_block(ws, place, "path with match")
         task = block if block.kind == "i" else parent
         if task.kind != "i" or task.sub[0] != "[":
             raise Failure(f"Block {block.id} is not a task. search tasks lists them.")
-        ws.set_block(place, task.but(sub="[X]" if done else "[ ]") if (task.sub == "[ ]") == done else task)
+        ws.set_block(place, task if task.sub == box else task.but(sub=box))
         texts.append(shorten(plain(task.children[0]), 80))
     return {"done" if done else "open": texts}
 
@@ -9184,7 +9495,7 @@ def matching_task(ws: Workspace, place: Place, text: str, done: bool) -> Place:
     wanted = caseless(text)
     found = [task for task in tasks if any(wanted in caseless(form(task.children[0])) for form in (plain, view))]
     found = named(text, found, lambda task: plain(task.children[0])) or found
-    found = [task for task in found if (task.sub == "[ ]") == done] or found
+    found = [task for task in found if task.sub != ("[X]" if done else "[ ]")] or found
     if len(found) != 1:
         choices = "; ".join(f"{shorten(plain(task.children[0]), 60)} ({task.id})" for task in (found or tasks)[:12])
         raise Failure(f"{count_of(len(found), 'task')} in {place.path} match {text!r}. Tasks: {choices or 'none'}.")
@@ -9245,8 +9556,10 @@ def block_transfer_ref(ws: Call, from_id: Part, to_id: Part, ref_ids: list[Part]
             {"data-id": to_id.block_id}
         )
 
-    for place in ref_ids or ws.require_everywhere("refs", f"def_block_id='{source}'"):
+    for place in ref_ids or ():
         ws.set_block(place, map_spans(ws.block(place), repoint))
+    if not ref_ids:
+        ws.change_everywhere("refs", f"def_block_id='{source}'", lambda root: map_spans(root, repoint))
     return {"id": to_id.block_id}
 
 
@@ -9761,12 +10074,10 @@ def file_image_alpha(ws: Call, path: Asset, alpha: float) -> Data:
         rest = rx(r"opacity:[^;]*;? ?").sub("", span.get("style"))
         return span.having({"style": (f"opacity: {alpha:g}; {rest}" if alpha < 1 else rest).strip()})
 
-    notes = ws.require_everywhere("assets", asset_uses(ws, path))
+    notes = ws.change_everywhere("assets", asset_uses(ws, path), lambda root: map_spans(root, faded))
     if not notes:
         raise Failure("No note shows that image. Opacity belongs to each use of it.")
-    for note in notes:
-        ws.set_root(note, map_spans(ws.root(note), faded))
-    return {"notes": len(notes)}
+    return {"notes": notes}
 
 
 # ---- file: export and templates --------------------------------------------------------------------------------------
@@ -9834,7 +10145,7 @@ def file_export_resources(ws: Call, paths: list[str], name: str = "export", outp
     import io
     import zipfile
 
-    everything = files_below(ws, "assets")
+    everything = ws.files_below("assets")
     archive = io.BytesIO()
     with zipfile.ZipFile(archive, "w") as zipped:
         groups = (asset_path(path.strip().rstrip("/") + "/-")[:-2] for path in paths)
@@ -9859,7 +10170,7 @@ def file_export_resources(ws: Call, paths: list[str], name: str = "export", outp
 @Action("file.list_templates")
 def file_list_templates(ws: Call) -> Data:
     """The templates, by the paths that render_template takes."""
-    names = [path.removeprefix("templates/") for path in files_below(ws, "templates") if path.endswith(".md")]
+    names = [path.removeprefix("templates/") for path in ws.files_below("templates") if path.endswith(".md")]
     return {"count": len(names), "templates": names}
 
 
@@ -10063,30 +10374,28 @@ def change_tags(ws: Call, label: str, change: Callable[[str], str], *, with_chil
     def changed(tag: str) -> str:
         return change(tag) if tag == label or (with_children and tag.startswith(f"{label}/")) else tag
 
-    notes = ws.require_everywhere("spans", tagged(label, with_children=with_children))
+    def retagged(root: Block) -> Block:
+        root = map_spans(root, lambda span: span._replace(text=changed(span.text)) if "tag" in span.marks else span)
+        tags = unique(filter(None, map(changed, note_tags(root))))
+        return root if tags == unique(note_tags(root)) else root.but(attrs={**root.attrs, "tags": ",".join(tags)})
+
+    notes = ws.change_everywhere("spans", tagged(label, with_children=with_children), retagged)
     if not notes:
         raise Missing(f"No note has that tag.{suggestion(label, [row['tag'] for row in tag_list(ws)['tags']])}")
-    for note in notes:
-        root = map_spans(
-            ws.root(note), lambda span: span._replace(text=changed(span.text)) if "tag" in span.marks else span
-        )
-        ws.set_root(note, root)
-        if note_tags(root):
-            ws.set_attrs(note, {"tags": ",".join(unique(filter(None, map(changed, note_tags(root)))))})
-    return {"notes": len(notes)}
+    return {"notes": notes}
 
 
 @Action("tag.rename", WRITE, "exact", common=True, example={"oldLabel": "project", "newLabel": "work/project"})
 def tag_rename(ws: Call, old_label: str, new_label: str) -> Data:
     """Rename a tag, and those below it, in every note."""
-    old, new = tag_label(old_label), tag_label(new_label)
+    old, new = tag_name(old_label), tag_label(new_label)
     return change_tags(ws, old, lambda tag: new + tag[len(old) :], with_children=True)
 
 
 @Action("tag.remove", DELETE, "exact", risk="confirm", common=True, example={"label": "project"})
 def tag_remove(ws: Call, label: str) -> Data:
     """Remove a tag, text and all, from every note. Tags below it stay."""
-    return change_tags(ws, tag_label(label), lambda tag: "", with_children=False)
+    return change_tags(ws, tag_name(label), lambda tag: "", with_children=False)
 
 
 # ---- flashcard -------------------------------------------------------------------------------------------------------
@@ -10102,13 +10411,19 @@ def decks(ws: Workspace) -> dict[str, str]:
     return {BUILT_IN_DECK: "Built-in", **{deck["id"]: deck["name"] for deck in ws.kernel.read("riff/getRiffDecks")}}
 
 
+def visible_decks(ws: Workspace) -> dict[str, str]:
+    """A deck whose cards are all hidden is hidden too."""
+    listed = ws.kernel.read("riff/getRiffDecks") if ws.policy.hides else ()
+    hidden = {deck["id"] for deck in listed if deck["size"] and not deck_cards(ws, deck["id"])}
+    return {id: name for id, name in decks(ws).items() if id not in hidden}
+
+
 def deck_id_of(ws: Workspace, deck: str, *, required: bool = True) -> str:
     known = decks(ws)
     found = [deck or BUILT_IN_DECK] if (deck or BUILT_IN_DECK) in known else named(deck, known, known.__getitem__)
     if len(found) > 1 or (required and not found):
-        raise Failure(
-            f"{count_of(len(found), 'deck')} match. Decks: {', '.join(f'{name} ({id})' for id, name in known.items())}."
-        )
+        choices = ", ".join(f"{name} ({id})" for id, name in visible_decks(ws).items())
+        raise Failure(f"{count_of(len(found), 'deck')} match. Decks: {choices}.")
     return found[0] if found else ""
 
 
@@ -10194,7 +10509,9 @@ def flashcard_cards(ws: Call, deck_id: str, page: int = 1, page_size: int = 20) 
 @Action("flashcard.get_decks")
 def flashcard_decks(ws: Call) -> Data:
     """The decks, with their numbers of cards."""
-    return {"decks": [{"id": id, "name": name, "size": len(deck_cards(ws, id))} for id, name in decks(ws).items()]}
+    return {
+        "decks": [{"id": id, "name": name, "size": len(deck_cards(ws, id))} for id, name in visible_decks(ws).items()]
+    }
 
 
 def find_card(ws: Call, deck: str, id: str) -> Data:
@@ -10293,6 +10610,7 @@ def follow_cards(ws: Call, undone: Iterable[Change]) -> None:
         ):
             if ids:
                 register_cards(ws, deck, ids, add=add)
+                ws.cards.update(ids if add else ())
 
 
 class Card(Record):
@@ -10357,7 +10675,7 @@ def system_overview(ws: Call) -> Data:
     sizes = {row["box"]: row["n"] for row in counts}
     rows = [notebook_overview(ws, each, sizes.get(each.box, 0)) for each in filter(ws.visible, ws.notebook_places())]
     tags = first_few([f"{row['tag']} ({row['count']})" for row in tag_list(ws, 8)["tags"]], 40, "tag list")
-    found = {"databases": av_search(ws)["databases"], "decks": list(decks(ws).values())}
+    found = {"databases": av_search(ws)["databases"], "decks": list(visible_decks(ws).values())}
     return {"now": readable_time(timestamp()), "notebooks": rows, "tags": tags, **found}
 
 

@@ -287,7 +287,7 @@ def test_a_row_is_bound_rebound_and_unbound_and_keeps_a_title_of_its_own(world, 
     before = world.state()
     undos = []
     for path, note in (("/NB/One", one), ("/NB/Two", two), (None, None)):
-        undos.append(mcp("av.upsert", db=db, rows=[{"Title": "P1", "$note": path}])["undo"])
+        undos.append(mcp("av.upsert", db=db, key="Year", rows=[{"Title": "P1", "Year": 2023, "$note": path}])["undo"])
         row = world.table(db)[0]
         assert (row["Title"], row["Year"], row.get("$note")) == ("P1", 2023, note)
         assert [id for id in (one, two) if "custom-avs" in world.attrs(id)] == [note] * bool(note)
@@ -708,3 +708,82 @@ def test_operators_are_taken_as_other_tools_spell_them(mcp, db):
     for op, titles in (("eq", ["P3"]), ("==", ["P3"]), ("<>", ["P1", "P2"]), ("lt", ["P1"]), ("GTE", ["P2", "P3"])):
         rows = mcp("av.query", db=db, where=[{"column": "Year", "op": op, "value": 2024}])["rows"]
         assert [row["Title"] for row in rows] == titles
+
+
+@pytest.mark.parametrize("closed", [False, True], ids=["open", "closed"])
+def test_the_journal_hides_rows_that_have_come_to_be_hidden(world, mcp, db, closed):
+    secret = world.note("/Diary/Day", "text")
+    other = create(world, mcp, "Pays")
+    handles = [mcp("av.upsert", db=each, rows=[{"Title": "zebra"}])["undo"] for each in (db, other)]
+    mcp("av.update", db=db, rowIDs=["zebra"], set={"$note": secret})
+    world.api("block/moveBlock", id=world.blocks("/NB/Pays")[0]["id"], parentID=secret)
+    if closed:
+        world.api("notebook/closeNotebook", notebook=world.notebook("Diary"))
+    for handle in handles:
+        assert "no such write" in world.server(SIYUAN_PERMISSIONS="Diary=none").fails("history.diff", id=handle)
+
+
+def test_an_option_that_only_hidden_rows_have_is_hidden(world, mcp, db):
+    mcp("av.upsert", db=db, rows=[{"$note": world.note("/Diary/Day"), "Status": "zebra"}])
+    agent = world.server(SIYUAN_PERMISSIONS="Diary=none")
+    assert "Status:select[Todo|Done]" in agent("av.query", db=db)["columns"]
+    assert "zebra" not in agent.text("av.get", id=db)
+
+
+@pytest.mark.parametrize("rebound", [True, False], ids=["rebound", "unbound"])
+def test_a_block_keeps_no_title_of_a_row_that_has_left_it(world, mcp, db, rebound):
+    first, second = world.note("/NB/First"), world.note("/NB/Second")
+    (row,) = mcp("av.upsert", db=db, rows=[{"$note": first}])["rowIDs"]
+    cells = {"$note": second} if rebound else {"$note": None, "Title": "Own"}
+    mcp("history.undo", id=mcp("av.update", db=db, rowIDs=[row], set=cells)["undo"])
+    assert world.table(db)[-1]["Title"] == "First"
+    assert not [name for id in (first, second) for name in world.attrs(id) if name.startswith("custom-sy-av-s-text")]
+
+
+def test_undo_unbinds_a_block_that_the_same_batch_edited(world, mcp, db):
+    block = world.blocks(world.note("/NB/A", "teh"))[0]["id"]
+    steps = [{"do": "fs.replace", "args": {"path": block, "old": "teh", "new": "the"}}]
+    steps.append({"do": "av.upsert", "args": {"db": db, "rows": [{"$note": block}]}})
+    mcp("history.undo", id=mcp("batch.run", steps=steps)["undo"])
+    assert world.texts("/NB/A") == ["teh"] and "custom-avs" not in world.attrs(block)
+
+
+def test_upsert_keeps_apart_rows_that_only_look_alike(world, mcp, db):
+    notes = [world.note(f"/NB/{year}/Notes") for year in (2026, 2027)]
+    rows = [{"Title": "Notes", "$note": note} for note in notes] + [{"Title": "x²"}, {"Title": "x2"}]
+    rows += [{"$id": world.table(db)[0]["$id"], "Title": "Old"}, {"Title": "P1", "Year": 1}]
+    mcp("av.upsert", db=db, rows=rows)
+    assert mcp("av.upsert", db=db, rows=rows)["unchanged"]
+    assert [row["Title"] for row in world.table(db)] == ["Old", "P2", "P3", "Notes", "Notes", "x²", "x2", "P1"]
+
+
+def test_undo_refuses_to_take_later_rows_or_links_with_it(world, mcp, db):
+    columns = [{"name": "Title"}, {"name": "Paper", "type": "relation", "target": db}]
+    made = mcp("av.create", path="/NB/Reviews", name="Reviews", columns=columns)
+    added = mcp("av.upsert", db=db, rows=[{"Title": "P4"}])
+    linked = mcp("av.upsert", db="Reviews", rows=[{"Title": "R", "Paper": "P4"}])
+    for write in (made, added):
+        assert f"row {linked['rowIDs'][0]} of Reviews" in mcp.fails("history.undo", id=write["undo"])
+    for write in (linked, added, made):
+        mcp("history.undo", id=write["undo"])
+
+
+@pytest.mark.parametrize("kind", ["text", "mSelect", "checkbox"])
+def test_undo_refuses_once_a_column_has_another_type(world, mcp, db, kind):
+    removal = mcp("av.remove_rows", db=db, rowIDs=["P1"])
+    mcp.confirmed("av.configure", db=db, columns=[{"name": "Year", "type": kind}])
+    before = raw(world, db)
+    assert "the type of column Year" in mcp.fails("history.undo", id=removal["undo"])
+    assert raw(world, db) == before
+
+
+def test_a_day_stands_for_all_its_times_and_contains_reads_digits(world, mcp):
+    columns = [{"name": "Title"}, {"name": "Due", "type": "date"}, {"name": "N", "type": "number"}]
+    db = create(world, mcp, columns=columns, rows=[{"Title": "A", "Due": "2027-03-01", "N": 150}])
+
+    def total(column, op, value):
+        return mcp("av.query", db=db, where=[{"column": column, "op": op, "value": value}])["total"]
+
+    assert (total("Due", "<", "2027-03-01 09:00"), total("Due", ">=", "2027-03-01 00:00")) == (0, 1)
+    assert total("N", "contains", 5) == 1
+    assert "more digits" in mcp.fails("av.upsert", db=db, rows=[{"Title": "A", "N": 2**53 + 1}])

@@ -205,3 +205,26 @@ def test_a_repeated_key_runs_the_batch_once(world, mcp, note):
     for _ in range(2):
         mcp("batch.run", steps=[append("/NB/A", "two")], idempotencyKey="k")
     assert world.texts(note)[2:] == ["two"]
+
+
+def test_steps_across_the_workspace_reach_what_earlier_steps_wrote(world, mcp):
+    world.note("/NB/Old", "#old#")
+    steps = [
+        {"do": "fs.write", "args": {"path": "/NB/Dir/New", "markdown": "alpha #old# #only#"}},
+        {"do": "tag.rename", "args": {"oldLabel": "old", "newLabel": "new"}},
+        {"do": "tag.rename", "args": {"oldLabel": "only", "newLabel": "one"}},
+        {"do": "search.find_replace", "args": {"paths": ["/NB/Dir"], "k": "alpha", "r": "beta"}},
+    ]
+    assert "+ beta #new# #one#" in mcp("batch.run", steps=steps, dryRun=True)["diff"]
+    mcp("batch.run", steps=steps)
+    assert world.texts("/NB/Dir/New")[0].replace("\u200b", "").split() == ["beta", "#new#", "#one#"]
+
+
+def test_an_asset_that_an_earlier_step_links_to_is_not_removed(world):
+    world.put_file("/data/assets/a.txt", b"content")
+    steps = [
+        {"do": "fs.append", "args": {"path": "/NB/A", "markdown": "[a](assets/a.txt)"}},
+        {"do": "file.delete_asset", "args": {"path": "assets/a.txt"}},
+    ]
+    assert "is in use" in world.server(SIYUAN_CONFIRM="off").fails("batch.run", steps=steps)
+    assert world.file("/data/assets/a.txt") == b"content"

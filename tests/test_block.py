@@ -425,3 +425,9 @@ def test_a_section_addressed_by_its_heading_moves_whole(world, mcp, note, ids):
     other, start = note("start", "/NB/To")
     mcp("block.move", id="/NB/From#A", previousID=start)
     assert (ids(doc), ids(other)) == ([b, last], [start, a, body])
+
+
+def test_ticking_a_task_with_another_sign_gives_it_an_x(world, mcp):
+    world.note("/NB/A", "- [/] doing")
+    mcp("block.set_task", path="/NB/A", match=["doing"])
+    assert world.texts("/NB/A") == ["- [X] doing"]

@@ -359,3 +359,11 @@ def test_bad_input_is_refused_and_writes_nothing(world, mcp):
     ]:
         assert hint in mcp.fails(f"document.{action}", **arguments)
     assert world.state() == before
+
+
+def test_new_notes_may_link_to_each_others_headings(world, mcp):
+    world.notebook("NB")
+    documents = [{"path": f"/NB/{own}", "markdown": f"## H\n\n[[/NB/{other}#H]]"} for own, other in ("AB", "BA")]
+    assert mcp("document.create_many", documents=documents)["created"] == 2
+    for own, other in ("AB", "BA"):
+        assert world.blocks(f"/NB/{other}")[0]["id"] in world.texts(f"/NB/{own}")[1]

@@ -156,3 +156,31 @@ def test_cards_that_the_kernel_failed_to_register_are_registered_by_a_rerun(worl
     mcp.fails("flashcard.create", path="/NB/Cards", cards=CARDS)
     mcp("flashcard.create", path="/NB/Cards", cards=CARDS)
     assert len(registered(world, BUILT_IN)) == len(world.blocks("/NB/Cards")) == 2
+
+
+def test_a_batch_may_move_the_cards_that_it_has_made(world, mcp):
+    world.note("/NB/Lecture", "a\n\n## S\n\nb")
+    steps = [{"do": "flashcard.create", "args": {"path": "/NB/Lecture", "cards": [{"front": "q", "back": "a"}]}}]
+    steps.append({"do": "document.split", "args": {"path": "/NB/Lecture", "level": 2}})
+    assert mcp("batch.run", steps=steps)["applied"] == 2
+    assert [block["type"] for block in world.blocks("/NB/Lecture/S")] == ["h", "p", "s"]
+
+
+def test_a_card_goes_again_after_undo_and_redo(world, mcp):
+    world.note("/NB/Lecture", "a")
+    undo = mcp("flashcard.create", path="/NB/Lecture", cards=[{"front": "q", "back": "a"}], deck="Again")["undo"]
+    for size in (0, 1, 0):
+        undo = mcp("history.undo", id=undo)["undo"]
+        assert [deck["size"] for deck in world.api("riff/getRiffDecks") if deck["name"] == "Again"] == [size]
+
+
+def test_a_deck_with_only_hidden_cards_is_hidden(world, mcp):
+    world.notebook("Diary")
+    mcp("flashcard.create", path="/Diary/Cards", cards=[{"front": "q", "back": "a"}], deck="Zebra")
+    agent = world.server(SIYUAN_PERMISSIONS="Diary=none")
+    texts = [
+        agent.text("flashcard.get_decks"),
+        agent.text("system.overview"),
+        agent.fails("flashcard.get_cards", deckID="x"),
+    ]
+    assert "Zebra" not in str(texts)

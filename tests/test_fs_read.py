@@ -260,3 +260,14 @@ def test_a_skipped_day_does_not_fail_the_reading_of_others(world, mcp):
     assert "monday" in reply
     assert "do not exist: /NB/daily note/2026/12/2026-12-29" in reply
     assert "There is no daily note" in mcp.fails("fs.read", path="/NB/@2026-12-29")
+
+
+def test_search_finds_and_shows_lines_as_read_does(world, mcp):
+    world.note("/NB/A", "1. first\n2. second\n\n> quoted\n\n- [ ] (third)\n\n```html\n<p>&lt;tag&gt; &amp;</p>\n```")
+
+    def lines(query, **more):
+        return sorted(row["line"] for row in mcp("fs.search", query=query, **more)["matches"])
+
+    assert lines("2. second") == ["2. second"] and lines("> quoted") == ["> quoted"] and lines("(third") == ["(third)"]
+    assert lines(r"^\d+\. ", regex=True) == ["1. first", "2. second"]
+    assert lines("tag") == ["<p>&lt;tag&gt; &amp;</p>"]

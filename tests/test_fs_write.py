@@ -364,3 +364,45 @@ def test_code_keeps_its_blank_lines(world, mcp):
     mcp("fs.write", path="/NB/Code", markdown=markdown)
     mcp("fs.replace", path="/NB/Code", old="first", new="1st")
     assert mcp("fs.read", path="/NB/Code")["markdown"] == markdown.replace("first", "1st")
+
+
+@pytest.mark.parametrize("section", ["## Run `make`\n\nx", "## **Run** make\n\n### Run make\n\nx"], ids=range(2))
+def test_a_section_is_written_back_unchanged_whatever_its_heading(world, mcp, section):
+    heading = world.blocks(world.note("/NB/A", f"{section}\n\n## Next"))[0]["id"]
+    assert mcp("fs.write", path=heading, markdown=mcp("fs.read", path=heading)["markdown"], overwrite=True)["unchanged"]
+
+
+def test_an_appended_row_is_read_as_a_row(world, mcp):
+    target = world.note("/NB/S", "text")
+    id = world.note("/NB/A", "| a | b |\n| --- | --- |")
+    for row in ("| x \\| y | 1 |", "| one<br>two | 2 |", "| [[/NB/S\\|see]] | 3 |"):
+        mcp("fs.append", path=id, markdown=row)
+    rows = mcp("fs.read", path=id)["markdown"].split("\n")[2:]
+    assert rows == ["| x \\| y | 1 |", "| one<br>two | 2 |", f'| (({target} "see")) | 3 |']
+    assert len(world.blocks(id)) == 1
+
+
+def test_a_note_that_returns_to_a_notebook_keeps_what_it_gained_meanwhile(world, mcp):
+    world.notebook("Other")
+    notes = [world.note(path, "one") for path in ("/NB/N", "/NB/N/Child")]
+    mcp("fs.mv", **{"from": "/NB/N", "to": "/Other/Renamed"})
+    for id in notes:
+        mcp("fs.append", path=id, markdown="precious")
+    back = mcp("fs.mv", **{"from": "/Other/Renamed", "to": "/NB/N"})
+    for id in notes:
+        mcp("fs.replace", path=id, old="one", new="uno")
+        assert world.texts(id) == ["uno", "precious"]
+    mcp("history.undo", id=back["undo"])
+    assert world.id("/Other/Renamed/Child") == notes[1]
+    assert not world.sql("SELECT id FROM blocks WHERE root_id != box GROUP BY id HAVING count(*) > 1")
+    assert [row["path"] for row in mcp("fs.search", query="uno")["matches"]] == [
+        "/Other/Renamed",
+        "/Other/Renamed/Child",
+    ]
+
+
+def test_a_superscript_makes_another_title_and_a_full_width_letter_does_not(world, mcp):
+    world.note("/NB/x²", "square")
+    mcp("fs.write", path="/NB/x2", markdown="two", overwrite=True)
+    assert world.texts("/NB/x²") == ["square"]
+    assert mcp("fs.read", path="/NB/ｘ２")["markdown"] == "two"

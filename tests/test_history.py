@@ -187,3 +187,16 @@ def test_a_note_removed_in_the_app_is_restored_with_its_children(world, mcp, sec
     (version,) = mcp("history.versions", path=f"/NB/Top/{title}")["versions"]
     mcp("history.restore", path=f"/NB/Top/{title}", version=version)
     assert (world.id(f"/NB/Top/{title}/Inner"), world.texts(inner)) == (inner, ["text"])
+
+
+def test_a_note_in_a_closed_notebook_counts_neither_as_visible_nor_as_removed(world):
+    secret, _ = world.notebook("Diary"), world.notebook("NB")
+    mcp = world.server(SIYUAN_PERMISSIONS="Diary=none")
+    written = mcp("fs.write", path="/NB/Pay", markdown="zebra")
+    world.api("history/createDocHistory", id=written["id"])
+    (version,) = mcp("history.versions", path="/NB/Pay")["versions"]
+    world.api("filetree/moveDocsByID", fromIDs=[written["id"]], toID=secret)
+    world.api("notebook/closeNotebook", notebook=secret)
+    assert mcp("history.list")["writes"] == []
+    assert "no such write" in mcp.fails("history.diff", id=written["undo"])
+    assert "no such version" in mcp.fails("history.restore", path="/NB/Pay", version=version)

@@ -74,7 +74,7 @@ def test_a_missing_or_malformed_tag_is_an_error(world, mcp):
     world.note("/NB/A", "#project#")
     assert "project" in mcp.fails("tag.rename", oldLabel="projet", newLabel="x")
     assert "No note has that tag" in mcp.fails("tag.remove", label="absent")
-    for label in ("", "a,b", "a#b", "<b>", "**"):
+    for label in ("", "a,b", "##", "<b>", "**"):
         assert "Nothing was written" in mcp.fails("tag.rename", oldLabel="project", newLabel=label)
     assert stored_tags(world) == ["project"]
 
@@ -98,3 +98,12 @@ def test_the_note_tags_of_a_removed_notebook_are_not_listed(world, mcp):
     world.api("notebook/removeNotebook", notebook=world.notebook("Old"))
     world.await_indexing()
     assert counts(mcp("tag.list")) == [("kept", 1)]
+
+
+def test_a_tag_keeps_a_sign_at_its_end(world, mcp):
+    id = world.note("/NB/A", "#wow!#")
+    mcp("document.set_tags", path=id, add=["C#", "#F##", "#plain#"])
+    assert world.attrs(id)["tags"] == "C#,F#,plain"
+    assert mcp("search.by_tag", tag="C#")["total"] == mcp("search.by_tag", tag="#wow!#")["total"] == 1
+    mcp("tag.rename", oldLabel="wow!", newLabel="C#")
+    assert {row["tag"]: row["count"] for row in mcp("tag.list")["tags"]} == {"C#": 2, "F#": 1, "plain": 1}

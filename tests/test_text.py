@@ -159,11 +159,25 @@ def test_text_past_a_limit_is_refused(text):
         s.parse_markdown(text)
 
 
-def test_front_matter_is_split_off_only_if_it_is_plain():
-    text = "---\ntags: [a, 'b c']\nAuthor: \"A: B\"\nalso:\n  - x\n  - y\n---\nbody"
-    assert s.split_front_matter(text) == ({"tags": ["a", "b c"], "author": ["A: B"], "also": ["x", "y"]}, "body")
-    for rich in ("---\nnested:\n  key: value\n---\nbody", "---\n\nnote: a rule\n\n---", "---\nprose\n---"):
-        assert s.split_front_matter(rich) == ({}, rich)
+@pytest.mark.parametrize(
+    ("yaml", "fields", "kept"),
+    [
+        ("tags: [a, 'b c']\nAuthor: \"A: B\"", {"tags": ["a", "b c"], "author": ["A: B"]}, ""),
+        ("also:\n  - x\n\n  - y\nmore:\n- z", {"also": ["x", "y"], "more": ["z"]}, ""),
+        ("tags: [C#, \"a, b\"] # mine\n# a remark\nn: '# 1'", {"tags": ["C#", "a, b"], "n": ["# 1"]}, ""),
+        ("tags: null\nup: [[Parent]]", {"tags": [], "up": ["[[Parent]]"]}, ""),
+        ("作者: 张三\ntags: a\nnested:\n  key: value", {"tags": ["a"]}, "作者: 张三\nnested:\n  key: value"),
+        ("text: |\n  one\n  two", {}, "text: |\n  one\n  two"),
+    ],
+    ids=range(6),
+)
+def test_front_matter_becomes_fields_and_what_cannot_stays_as_code(yaml, fields, kept):
+    assert s.split_front_matter(f"---\n{yaml}\n---\nbody") == (fields, (kept and f"```yaml\n{kept}\n```\n\n") + "body")
+
+
+@pytest.mark.parametrize("text", ["---\n\nnote: a rule\n\n---", "---\nprose\n---", "---\na: b\nprose\n---"])
+def test_text_between_rules_is_no_front_matter(text):
+    assert s.split_front_matter(text) == ({}, text)
 
 
 def test_a_mark_across_a_line_break_in_a_cell_is_written_back_unchanged():
@@ -195,3 +209,29 @@ def test_escapes_at_line_ends_and_starts_change_no_text(block):
     (parsed,) = s.parse_markdown(s.view(block))
     assert seen(parsed) == seen(block)
     assert s.view(parsed) == s.view(block)
+
+
+@pytest.mark.parametrize(
+    "text", ["https://x.io/pkg/__init__.py", "see https://x.io/?a==b&c==d#/e#f", "http://x.io/~a~/$b$/c"], ids=range(3)
+)
+def test_a_bare_address_holds_no_marks(text):
+    assert s.parse_inline(text) == [s.Span(text)]
+    assert s.parse_inline(f"**{text}**") == s.parse_inline(f"__{text}__") == [s.Span(text, ("strong",))]
+
+
+def test_a_link_may_have_entities_and_a_title_in_single_quotes():
+    (link,) = s.parse_inline("[t](https://x.io/?a=1&amp;b=2&copy=3 'title')")
+    assert dict(link.attrs) == {"data-href": "https://x.io/?a=1&b=2&copy=3", "data-title": "title"}
+
+
+@pytest.mark.parametrize(
+    ("text", "kinds"),
+    [
+        ("<!-- toc -->\n## Head\n- [ ] task", ["html", "h", "l"]),
+        ("<!-- a\n\nb -->\ntext", ["html", "p"]),
+        ("```md\n- a\n    ```\n    x\n    ```\n```", ["c"]),
+    ],
+    ids=range(3),
+)
+def test_where_comments_and_fences_end(text, kinds):
+    assert [block.kind for block in s.parse_markdown(text)] == kinds
