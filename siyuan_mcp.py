@@ -531,7 +531,7 @@ def loosely(name: str) -> str:
 
 def caseless(name: str) -> str:
     """The key under which every spelling of a name is found."""
-    return loosely(name).casefold()
+    return loosely(name).lower()  # casefold would also make Masse of Maße
 
 
 def spellings(text: str) -> list[str]:
@@ -620,13 +620,17 @@ def literal_edits(old: str, new: str, texts: Sequence[str]) -> list[list[Range]]
     return [[(*match.span(), new) for match in pattern.finditer(text)] for text in texts]
 
 
-def edited_characters(text: str, edits: Iterable[Range]) -> list[str]:
-    """What each character of a text becomes. New text takes the place of the first that it replaces."""
-    characters = [*text, ""]
-    for start, end, new in reversed(list(edits)):
-        characters[start:end] = [""] * (end - start)
-        characters[start] = new + characters[start]
-    return characters
+def with_edits(text: str, edits: Sequence[Range]) -> str:
+    starts = [0, *(end for _, end, _ in edits)]
+    return "".join(text[at:start] + new for at, (start, _, new) in zip(starts, edits)) + text[starts[-1] :]
+
+
+def narrowed_edit(text: str, edit: Range) -> list[Range]:
+    """An edit as smaller ones, which leave alone the words that it would only put back."""
+    start, end, new = edit
+    before, after = words(text[start:end]), words(new)
+    at = list(itertools.accumulate(map(len, before), initial=start))
+    return [(at[a], at[b], "".join(after[c:d])) for a, b, c, d in gaps(align(before, after), len(before), len(after))]
 
 
 # ---- Aligning sequences ----------------------------------------------------------------------------------------------
@@ -942,6 +946,7 @@ MARK_FIELDS = {
     "TextMarkFileAnnotationRefID": "data-id",
     "TextMarkInlineMemoContent": "data-inline-memo-content",
 }
+FILE_ID = f'"ID": ?"({ID})"'
 ALIGNMENTS = ("", "left", "center", "right")
 
 
@@ -1099,7 +1104,8 @@ SHOWN_ATTRS = frozenset({"data-href", "data-title", "data-id", "data-subtype", "
 SPAN_ATTRS = SHOWN_ATTRS | {"style", "parent-style", "data-inline-memo-content"}
 ATTRIBUTE_LIST = r'\{:((?: +[\w-]+="[^"\n]*")+) *\}'
 LINK_TARGET = r'\((?:<[^<>\n]*>|(?:[^()\n\\]|\\.|\([^()\n]*\))*)(?: "(?:[^"\n\\]|\\.)*")?\)'
-INLINE = rf"""(?xs)(?=[\\`$(\[\]!<\#&{{*_~=^:])(?:
+URL_CHARACTER = r"[A-Za-z0-9_./:?=%\#+~$@!,-]|&(?!\#?\w+;)|(?<=/)[^\W\x00-\x7f]{1,99}(?=/)"
+INLINE = rf"""(?xs)(?=[\\`$(\[\]!<\#&{{*_~=^:.])(?:
     \\(?P<escaped>[!-/:-@\[-`{{-~])
   | (?P<newline>(?:\\(?=\n)|<br\ ?/?>)\n?)
   | (?P<code>(?P<ticks>`+)(?!`).+?(?<!`)(?P=ticks)(?!`)) | `+
@@ -1110,7 +1116,7 @@ INLINE = rf"""(?xs)(?=[\\`$(\[\]!<\#&{{*_~=^:])(?:
   | (?P<image>!\[(?P<alt>(?:[^\[\]\\]|\\.)*)\](?P<source>(?-x:{LINK_TARGET})))
   | (?P<open>\[) | (?P<close>\](?-x:{LINK_TARGET})?)
   | <(?P<url>(?:https?|siyuan|mailto):[^\s<>]+)>
-  | (?P<bare>(?:(?<=http)|(?<=https))://(?a:[\w./:?=%\#+~$@!,-]|&(?!\w+;)){{0,2000}}[A-Za-z0-9/])
+  | (?P<bare>(?:(?<=http)://|(?<=https)://|(?<=www)\.)(?:{URL_CHARACTER}){{0,2000}}[A-Za-z0-9/])
   | (?P<element></?(?:u|kbd|sup|sub|strong|b|em|i|s|del|mark|code)>|<span\ [^<>]*>|</span>)
   | (?<![A-Za-z0-9/\#])\#(?P<tag>[^\s\#`*<\[\]\\](?:[^\#\n`*<\[\]\\]*[^\s\#`*<\[\]\\])?)\#(?![A-Za-z0-9])
   | (?P<entity>&\#?\w{{1,32}};)
@@ -1135,6 +1141,11 @@ def link_address(address: str) -> str:
     return unquote(address) if address.startswith("assets/") and "%" in address else address
 
 
+def linked_file(link: str) -> str:
+    """The path that a link leads to, without its query or fragment."""
+    return link_address(rx("[?#]").split(link)[0])
+
+
 def link_target(text: str) -> tuple[str, str]:
     """The address and title in `(address "title")`."""
     inner = text[1:-1].strip()
@@ -1145,11 +1156,11 @@ def link_target(text: str) -> tuple[str, str]:
 
 
 def without_escapes(text: str) -> str:
-    return rx(r"\\([!-/:-@\[-`{-~])|&amp;").sub(lambda found: found[1] or "&", text)
+    return rx(r"\\([!-/:-@\[-`{-~])|&(?:amp|#[0-9]{1,7});").sub(lambda found: found[1] or unescape(found[0]), text)
 
 
 def with_escapes(text: str, signs: str) -> str:
-    return rx(rf"\\|&(?=amp;)|{signs}").sub(r"\\\g<0>", text)
+    return rx(rf"\\|&(?=amp;|#[0-9])|{signs}").sub(r"\\\g<0>", text)
 
 
 class InlineParser:
@@ -1204,7 +1215,7 @@ class InlineParser:
         if kind in ("math", "tag", "script"):
             mark = {"$": "inline-math", "#": "tag", "^": "sup", "~": "sub"}[text[0]]
             return Span(text.strip(text[0]), (mark,))
-        return Span("\n" if kind == "newline" else unescape(text) if kind == "entity" else text)
+        return Span("\n" if kind == "newline" else unescape(text).replace(ZERO_WIDTH, "") if kind == "entity" else text)
 
     def literal(self, text: str, opens: str = "") -> None:
         if opens:
@@ -1382,7 +1393,7 @@ def inline_view(spans: Sequence[Span], breaks: str) -> str:
 
 def plainly_safe(spans: Sequence[Span]) -> bool:
     """A cheap test that spares most paragraphs a trial parse."""
-    special, previous = rx(r"[\\`*_~=\[\]<$#^&{]|\(\(|\)\)|!$|://"), None
+    special, previous = rx(r"[\\`*_~=\[\]<$#^&{]|\(\(|\)\)|!$|://|www\."), None
     for span in spans:
         text, marks, _ = span
         if bool(marks) is previous or not text or special.search(text):
@@ -1853,6 +1864,7 @@ def renumbered(block: Block, first: str = "") -> Block:
 
 
 def split_cells(line: str) -> list[str]:
+    line = rx(r"(\[\[/[^\[\]|]*[^\[\]|\\])\|(?=[^\[\]|]*\]\])").sub(r"\1\\|", line)  # the | in [[/Note|anchor]]
     return [
         cell.strip().replace("\\|", "|") for cell in rx(r"(?<!\\)\|").split(rx(r"^\||(?<!\\)\|$").sub("", line.strip()))
     ]
@@ -1890,23 +1902,25 @@ def split_front_matter(text: str) -> tuple[dict[str, list[str]], str]:
     """The fields of leading YAML that can become attributes, and the rest. Its other fields stay, as a code block."""
     match = rx(r"---[ \t]*\n(\S.*\n(?:.*\n)*?)---[ \t]*(?:\n|$)").match(text)
     entries = rx(r"\n(?![\s#-]|$)").split(match[1].rstrip()) if match else []
+    entries = entries[1:] if entries[1:] and entries[0].startswith("#") else entries  # a leading comment
     if not match or not all(rx(r"\w[\w -]*:(\s|$)").match(entry) for entry in entries):
         return {}, text
     fields, rich = {}, []
     for entry in entries:
         name, _, value = entry.partition(":")
         values = yaml_values(value) if rx(r"[A-Za-z][A-Za-z0-9_ -]*").fullmatch(name) else None
-        if values is None:
+        name = rx(r"[ _-]+").sub("-", name.strip().lower())
+        if values is None or name in fields:
             rich.append(entry)
         else:
-            fields[name.strip().lower()] = values
+            fields[name] = values
     kept = view(Block("c", "yaml", "\n".join(rich))) + "\n\n" if rich else ""
     return fields, kept + text[match.end() :]
 
 
 def yaml_values(text: str) -> list[str] | None:
     """The items of a plain value or of a list of them, or None for anything richer."""
-    quoted = r""""[^"]*"|'[^']*'"""
+    quoted = r""""[^"]*"|'(?:[^']|'')*'"""
     first, *rest = (rx(rf"({quoted})|(?<!\S)#\s.*").sub(r"\1", line).strip() for line in text.split("\n"))
     rest = [line for line in rest if line]
     if rest:
@@ -1920,15 +1934,14 @@ def yaml_values(text: str) -> list[str] | None:
     else:
         items = [first]
     values = (item.strip() for item in items if item.strip() not in ("", "null", "~"))
-    return [value[1:-1] if rx(quoted).fullmatch(value) else value for value in values]
+    return [value[1:-1].replace(value[0] * 2, value[0]) if rx(quoted).fullmatch(value) else value for value in values]
 
 
 # ---- Replacing text in the view --------------------------------------------------------------------------------------
 # A mask is as long as its text. It has a space for each character of prose, and for any other a letter from MASKS.
 
 MASKS = {"x": "complex", "c": "code", "m": "math", "u": "urls", "t": "tags", "r": "references", "k": "markup"}
-TOKEN_MASKS = {"code": "c", "math": "m", "url": "u", "close": "u", "tag": "t", "ref": "r"}
-TOKEN_MASKS.update(dict.fromkeys(("run", "element", "newline", "open"), "k"))
+NOTHING = "&#8203;"  # parsed as no text at all
 LINE_MARKUP = (
     r"(?m)^(?:[ >]|(?:[-*]|[0-9]+[.)]|\[.\]|#{1,6})(?= |$)|\[![^\s\]]+\])*"
     r"(?:(?:---|\{\{\{\w*|\}\}\}|\|[-:| ]+\|)$)?"
@@ -1946,25 +1959,33 @@ def raw_ranges(block: Block, text: str) -> Iterator[Range]:
 
 
 def markup_ranges(block: Block, text: str) -> Iterator[Range]:
-    """All else in a block's view that is not prose."""
-    for match in rx(WEB_ADDRESS).finditer(text):
-        yield (*match.span(), "u")
+    """All else in a block's view that is not prose. Where ranges overlap, the earlier one counts."""
     for match in rx(INLINE).finditer(text):
         yield from token_ranges(match)
+    for match in rx(WEB_ADDRESS).finditer(text):
+        yield (*match.span(), "u")
     has_table = any(each.kind == "t" for each in walk([block]))
-    for match in rx(LINE_MARKUP + (r"| ?(?<!\\)\| ?" if has_table else "")).finditer(text):
+    structure = LINE_MARKUP + (r"| ?(?<!\\)\| ?" if has_table else "") + (r"|\n" if block.kind != "p" else "")
+    for match in rx(structure).finditer(text):
         yield (*match.span(), "k")
 
 
 def token_ranges(match: re.Match[str]) -> list[Range]:
-    kind, (start, end) = match.lastgroup or "", match.span()
+    kind, token, (start, end) = match.lastgroup or "", match[0], match.span()
+    if kind in ("run", "element", "newline", "open", "escaped") or token == "]":
+        return [] if token[0] == "_" else [(start, end, "k")]
     if kind == "image":
-        return [(start, start + 2, "k"), (match.end("alt"), end, "u")]
-    if kind == "ref" and match["quote"] == '"':  # a fixed anchor is prose
-        return [(start, match.start("anchor"), "k"), (match.end("anchor"), end, "k")]
-    if kind == "escaped" or match[0] == "]":
-        return [(start, start + 1, "k")]
-    return [(start, end, TOKEN_MASKS[kind])] if kind in TOKEN_MASKS and match[0][0] != "_" else []
+        return [(start, start + 2, "k"), *enclosed(match.end("alt"), end, 2, 1, "u")]
+    if kind == "ref" and match["quote"]:  # a fixed anchor is prose
+        return enclosed(start, end, match.start("anchor") - start, 3, " " if match["quote"] == '"' else "r")
+    ticks = len(match["ticks"] or "")
+    signs = {"code": (ticks, ticks, "c"), "math": (1, 1, "m"), "tag": (1, 1, "t"), "close": (2, 1, "u")}
+    return enclosed(start, end, *signs[kind]) if kind in signs else []
+
+
+def enclosed(start: int, end: int, opening: int, closing: int, letter: str) -> list[Range]:
+    inside = [(start + opening, end - closing, letter)] if letter.strip() else []
+    return [(start, start + opening, "k"), (end - closing, end, "k"), *inside]
 
 
 def mask_of(block: Block, text: str, *, thorough: bool) -> str:
@@ -1978,6 +1999,12 @@ def mask_of(block: Block, text: str, *, thorough: bool) -> str:
     for start, end, letter in reversed(ranges):
         mask[start:end] = letter * len(mask[start:end])
     return "".join(mask)
+
+
+def as_literal(text: str) -> str:
+    """Text that is no Markdown by itself, spelt so that it cannot become any with what stands around it."""
+    is_markup = "\n" in text or parse_inline(text) != [Span(text)] or (" " in text and rx(BLOCK_START).match(text))
+    return text if is_markup else rx(r"[!-/:-@\[-`{-~]|^[0-9]").sub(lambda sign: f"&#{ord(sign[0])};", text)
 
 
 class Replacer:
@@ -2005,11 +2032,11 @@ class Replacer:
 
     def edited_view(self, blocks: Sequence[Block]) -> str:
         parts = [part for part in zip(blocks, views(blocks)) if part[1]]
-        thorough = any(every for _, _, every in self.edits)
+        thorough = any(every or new.strip() != new or not new for _, new, every in self.edits)
         self.text = "\n\n".join(text for _, text in parts)
-        self.mask = "  ".join(mask_of(block, text, thorough=thorough) for block, text in parts)
+        self.mask = "kk".join(mask_of(block, text, thorough=thorough) for block, text in parts)
         for old, new, every in self.edits:
-            self.put(new, self.chosen(old, every))
+            self.put(new, self.chosen(old, every), every)
         return self.text
 
     def chosen(self, old: str, every: bool) -> list[tuple[int, int]]:
@@ -2039,29 +2066,39 @@ class Replacer:
     def is_within_markup(self, at: int) -> bool:
         return self.mask[at - 1 : at + 1] == "kk" and not self.text[at - 1].isspace()
 
-    def put(self, new: str, spans: Sequence[tuple[int, int]]) -> None:
+    def put(self, new: str, spans: Sequence[tuple[int, int]], every: bool) -> None:
         if len(self.text) + len(spans) * len(new) > MAX_MESSAGE_BYTES:
             raise Failure(f"The note would grow past {MAX_MESSAGE_BYTES // MIB} MiB.")
         texts, masks, at = [], [], 0
+        prose = as_literal(new) if self.spare else new
         for start, end in spans:
-            fitted = self.fitted(new, start, end) if "\n" in new or "|" in new else new
+            if self.mask[start:end].isspace():
+                fitted = self.fitted_to_prose(prose, start, end, every)
+            else:
+                fitted = self.fitted_to_code(new, start, end) if "\n" in new else new
             texts += [self.text[at:start], fitted]
             masks += [self.mask[at:start], " " * len(fitted)]
             at = end
         self.text, self.mask = "".join([*texts, self.text[at:]]), "".join([*masks, self.mask[at:]])
         self.replaced += len(spans)
 
-    def fitted(self, new: str, start: int, end: int) -> str:
-        """New text as it must be spelt to stay in the code block or the cell where the old stands."""
-        line, old = self.text.rfind("\n", 0, start) + 1, self.text[start:end]
-        if self.mask[start] == self.mask[end - 1] in ("c", "m") and not rx(r"```|\$\$").search(old):
-            margin = self.text[line : self.mask.index(self.mask[start], line)]
-            if margin.strip(" >") or all(each.startswith(margin) for each in new.split("\n")[1:] if each.strip(" >")):
-                return new
-            return new.replace("\n", "\n" + margin)
-        if self.spare and "|" not in old and rx(r"[ >]*\| ").match(self.text, line):
-            return rx(r"(?<!\\)\|").sub(r"\\|", new).replace("\n", "<br>")
-        return new
+    def fitted_to_code(self, new: str, start: int, end: int) -> str:
+        """New lines get the margin of the nested code block in which the old text stands, unless they have it."""
+        if not self.mask[start] == self.mask[end - 1] in ("c", "m") or rx(r"```|\$\$").search(self.text, start, end):
+            return new
+        line = self.text.rfind("\n", 0, start) + 1
+        margin = self.text[line : self.mask.index(self.mask[start], line)]
+        if margin.strip(" >") or all(each.startswith(margin) for each in new.split("\n")[1:] if each.strip(" >")):
+            return new
+        return new.replace("\n", "\n" + margin)
+
+    def fitted_to_prose(self, new: str, start: int, end: int, every: bool) -> str:
+        """New text as it must be spelt to leave the cell, and the marks around it, as they are."""
+        if every and rx(r"[|\n]").search(new) and rx(r"[ >]*\| ").match(self.text, self.text.rfind("\n", 0, start) + 1):
+            new = rx(r"(?<!\\)\|").sub(r"\\|", new).replace("\n", "<br>")
+        # A mark neither opens before a space nor closes after one, so something unseen is put between.
+        before, after = (self.mask[at : at + 1] == "k" and self.text[at] in "*~=" for at in (start - 1, end))
+        return NOTHING * (before and not new[:1].strip()) + new + NOTHING * (after and not new[-1:].strip())
 
     @staticmethod
     def complaint(old: str, text: str, free: Sequence[tuple[int, int]], skipped: bool) -> str:
@@ -2078,6 +2115,30 @@ class Replacer:
         if not shared:
             return absent
         return f"{absent} Nearest line: {to_json(shorten(best, 240, best.casefold().find(max(shared, key=len))))}."
+
+
+def edited_spans(spans: Sequence[Span], edits: Sequence[Range], fixed: Sequence[bool]) -> list[Span]:
+    """Spans after edits to their joined text, but for any edit that would change a fixed character.
+
+    New text takes the style of the first character that it replaces, and is plain if it comes between two spans.
+    """
+    text, owners = "".join(span.text for span in spans), [at for at, span in enumerate(spans) for _ in span.text]
+    pieces: list[list[tuple[int, str]]] = [*([pair] for pair in zip(owners, text)), []]
+    for edit in reversed(edits):
+        touched = unique(owners[edit[0] : edit[1]])
+        parts = narrowed_edit(text, edit) if len(touched) > 1 else [edit]
+        for start, end, new in reversed(parts) if not any(any(fixed[a:b]) for a, b, _ in parts) else ():
+            inside = end > start or (0 < start < len(text) and owners[start - 1] == owners[start])
+            for span in (spans[at] for at in unique(owners[start:end]) if len(touched) > 1 and spans[at].marks):
+                if span.text in text[start:end] and any(span.text in each for _, _, each in parts):
+                    raise Failure(
+                        f"{shorten(span.text, 60)!r} would lose its link or style as it moves. Use fs replace."
+                    )
+            pieces[start:end] = [[] for _ in range(start, end)]
+            pieces[start].insert(0, (owners[start] if inside else -1, new))
+    runs = itertools.groupby(itertools.chain(*pieces), lambda piece: piece[0])
+    styles = [*spans, Span("")]
+    return merge_spans(styles[at]._replace(text="".join(part for _, part in run)) for at, run in runs)
 
 
 # ---- Pairing new text with old blocks --------------------------------------------------------------------------------
@@ -2840,6 +2901,8 @@ class Operations:
                         f"Block {block.id} holds an element that this server does not know. Edit it in SiYuan."
                     )
                 self.unfold.update(block.index)
+                if old.kind == "h":  # (kernel: it unfolds the heading whose section takes this one's in)
+                    self.unfold.update(sibling.id for sibling in parent.blocks if sibling.kind == "h")
                 touched = block.but(attrs={**block.attrs, "updated": self.updated})
                 yield {"action": "update", "id": block.id, "data": self.dom(touched)}
             elif old is not block:
@@ -2903,13 +2966,18 @@ def sql_matches(column: str, pattern: str) -> str:
     return f"{column} REGEXP " + sql_text(pattern.replace("\\\\", "\\\\\\\\"))
 
 
+def sql_pattern(text: str) -> str:
+    """A regular expression for a literal text. Go's engine refuses some of what re.escape writes."""
+    return rx(r"[\\.+*?()|\[\]{}^$]").sub(r"\\\g<0>", text)
+
+
 def sql_contains(column: str, text: str, *, case_sensitive: bool = False) -> str:
     def holds(text: str) -> str:
         if case_sensitive:
             return f"instr({column},{sql_text(text)})"
         if all(char.isascii() or char.lower() == char.upper() for char in text):  # SQLite folds ASCII alone
             return f"{column} LIKE " + sql_text("%" + rx(r"[%_\\]").sub(r"\\\g<0>", text) + "%") + " ESCAPE '\\'"
-        return sql_matches(column, "(?i)" + rx(r"[\\.+*?()|\[\]{}^$]").sub(r"\\\g<0>", text))
+        return sql_matches(column, "(?i)" + sql_pattern(text))
 
     return f"({' OR '.join(map(holds, spellings(text)))})"
 
@@ -3059,7 +3127,7 @@ def parse_assets(value: Any) -> list[Data]:
 
 
 def load_date(stored: Data) -> list[Any] | None:
-    end = stored.get("content2") if stored.get("hasEndDate") and stored.get("isNotEmpty2") else None
+    end = stored.get("content2") or None if stored.get("hasEndDate") and stored.get("isNotEmpty2") else None
     return [stored["content"], end, not stored.get("isNotTime")] if stored.get("isNotEmpty") else None
 
 
@@ -3305,7 +3373,7 @@ def render_value(value: Any) -> str:
 LEVELS_FILE = "/data/storage/siyuan-mcp/levels.json"
 SISYPHUS_LEVELS_FILE = "/data/storage/petal/siyuan-plugins-mcp-sisyphus/notebookPermissions"
 TEMPLATE_QUERIES = r"queryBlocks|querySpans|querySQL|getBlock|getHPathByID|statBlock"
-DAY = r"(?i)@(today|yesterday|tomorrow|[0-9]{4}\W.*)"
+DAY = r"(?i)@(today|yesterday|tomorrow|[0-9]{4}\W[^#]*)"
 NO_ASSET = "No such asset. search search_assets finds assets by name."
 ADDRESS_FORMS = "An address is /Notebook/Folder/Note, /Notebook/Note#Heading, /Notebook/@today or an ID."
 
@@ -3391,8 +3459,8 @@ def place_of_file(box: str, path: str) -> Place:
 
 
 def asset_path(path: str) -> str:
-    path = rx(r"^/?(data/)?(?=assets/)").sub("", path.strip().partition("?")[0])
-    path = link_address(path)
+    path = rx(r"^/?(data/)?(?=assets/)").sub("", path.strip())
+    path = linked_file(path)
     if not rx(r"assets(/[^/\\\x00-\x1f]+)+/?").fullmatch(path) or {".", ".."} & set(map(str.strip, path.split("/"))):
         raise Failure("An asset's path looks like assets/picture.png, and has no '..' in it.")
     return path
@@ -3446,6 +3514,7 @@ class Stored:
 
     def __init__(self, root: Block, content: bytes, sources: Sequence[str] = ()) -> None:
         self.root, self.content, self.sources = root, content, sources
+        self.saved_in = ""  # the notebook in which a write of ours gave these very bytes
 
     @functools.cached_property
     def revision(self) -> str:
@@ -3814,11 +3883,17 @@ class Workspace:
         return [place, *(each for child in titled for each in Workspace.family(self, self.remember(child)))]
 
     @functools.cached_property
-    def closed_notes(self) -> set[str]:
-        """The IDs of the notes in closed notebooks, which the kernel says do not exist."""
+    def closed_notes(self) -> dict[str, str]:
+        """By ID, the files of the notes in closed notebooks, which the kernel says do not exist."""
         closed = (each for each in self.notebook_places() if self.is_closed(each) and not self.is_encrypted(each))
-        files = (path.rpartition("/")[2] for notebook in closed for path in self.files_below(notebook.box))
-        return {name.removesuffix(".sy") for name in files if name.endswith(".sy")}
+        files = (path for notebook in closed for path in self.files_below(notebook.box) if path.endswith(".sy"))
+        return {path.rpartition("/")[2].removesuffix(".sy"): f"/data/{path}" for path in files}
+
+    def in_closed_notes(self, ids: Iterable[str]) -> set[str]:
+        """Those of some IDs that notes in closed notebooks hold. It reads them all, so it is for rare cases."""
+        wanted = set(ids)
+        files = map(self.kernel.get_file, self.closed_notes.values()) if wanted else ()
+        return {id for file in files for id in rx(FILE_ID).findall(str(file)) if id in wanted}
 
     def files_below(self, folder: str) -> list[str]:
         """The files in a folder under data/, at any depth."""
@@ -4131,17 +4206,17 @@ class Workspace:
     def visible_assets(self, paths: Sequence[str]) -> list[str]:
         if not paths or not self.policy.hides:
             return list(paths)
-        used = {link_address(row["path"].partition("?")[0]) for row in self.select("SELECT DISTINCT path FROM assets")}
+        used = {linked_file(row["path"]) for row in self.select("SELECT DISTINCT path FROM assets")}
         return [path for path in paths if path in used or self.is_unused(path)]
 
     def is_unused(self, path: str) -> bool:
-        """(kernel: it overlooks links that are percent-encoded)"""
-        return path in self.unused_assets and path not in self.encoded_assets
+        return path in self.unused_assets and path not in self.overlooked_assets
 
     @functools.cached_property
-    def encoded_assets(self) -> set[str]:
-        rows = self.select("SELECT DISTINCT path FROM main.assets WHERE instr(path,'%')")
-        return {unquote(row["path"].partition("?")[0]) for row in rows}
+    def overlooked_assets(self) -> set[str]:
+        """(kernel: a link that is percent-encoded, or has a #fragment, does not count as a use)"""
+        rows = self.select("SELECT DISTINCT path FROM main.assets WHERE instr(path,'%') OR instr(path,'#')")
+        return {linked_file(row["path"]) for row in rows}
 
     def asset(self, path: str) -> str:
         path = asset_path(path)
@@ -4305,7 +4380,7 @@ class Draft(Workspace):
 
     def start_over(self) -> None:
         """After a commit: nothing is planned, and nothing is known."""
-        for cached in ("above_hidden", "closed_notes", "unused_assets", "encoded_assets", "stored_ranks"):
+        for cached in ("above_hidden", "closed_notes", "unused_assets", "overlooked_assets", "stored_ranks"):
             self.__dict__.pop(cached, None)
         Workspace.__init__(self, self.kernel, self.shelf)
         self.clear()
@@ -4330,6 +4405,10 @@ class Draft(Workspace):
     def notebooks(self) -> dict[str, Data]:
         stored = super().notebooks
         return {**stored, **self.new_notebooks} if self.new_notebooks else stored
+
+    def notebook_places(self) -> list[Place]:
+        stored = super().notebook_places()
+        return [each._replace(titles=(self.confs.get((each.box, "name"), last_title(each)),)) for each in stored]
 
     def current(self, place: Place) -> Place | None:
         for depth in range(len(place.ids) - 1, -1, -1) if self.spots else ():
@@ -4651,10 +4730,20 @@ class Draft(Workspace):
         if place.day and place.absent:
             name = self.notebooks[place.box].get("dailyNoteTemplatePath", "")
             with contextlib.suppress(Missing):  # SiYuan too goes on without a template that is gone
-                self.rewrite(parent, *self.extent(parent), self.render_template(name, parent, place.day))
+                self.apply_template(parent, self.render_template(name, parent, place.day))
+            if place.heading:  # the template may have brought it
+                return self.section(parent, place.heading, create=True) or parent
         return parent._replace(block=place.block, heading=place.heading)
 
-    def render_template(self, name: str, note: Place, day: str = "") -> list[Block]:
+    def apply_template(self, note: Place, text: str) -> None:
+        """A template may end with attributes for the note itself, of which SiYuan takes these."""
+        self.rewrite(note, *self.extent(note), self.parse(text))
+        attrs = tag_attrs(text.rstrip().rpartition("\n")[2])
+        taken = rx(r"name|alias|bookmark|memo|icon|custom-(?!avs$|riff-decks$|dailynote-|sy-av-).*").fullmatch
+        if attrs.get("type") == "doc":
+            self.set_attrs(note, {name: value for name, value in attrs.items() if taken(name)})
+
+    def render_template(self, name: str, note: Place, day: str = "") -> str:
         """(kernel: its own rendering needs the note to exist, knows no day but today, and reaches hidden notes)"""
         name = name.replace("\\", "/").rpartition("data/templates/")[2].strip("/")
         inside = name and ".." not in map(str.strip, name.split("/"))
@@ -4671,7 +4760,7 @@ class Draft(Workspace):
             "id": note.id,
         }
         fields = " ".join(to_json(each) for pair in known.items() for each in pair)
-        return self.parse(self.render_sprig(f"{{{{with $ = dict {fields}}}}}{text}{{{{end}}}}", day))
+        return self.render_sprig(f"{{{{with $ = dict {fields}}}}}{text}{{{{end}}}}", day)
 
     def add_note(self, parent: Place, title: str, id: str = "", birth: Birth = Birth()) -> Place:
         self.require(parent)
@@ -4951,7 +5040,7 @@ def write_body(ws: Draft, place: Place, markdown: str) -> None:
     rewrite_text(ws, place, body_extent(ws, place), without_own_heading(ws, place, text))
     if fields:
         tags = fields.pop("tags", [])
-        attrs = {"custom-" + rx(r"[^a-z0-9]+").sub("-", name): ", ".join(values) for name, values in fields.items()}
+        attrs = {f"custom-{name}": ", ".join(values) for name, values in fields.items()}
         attrs = {name: value for name, value in attrs.items() if (name, value) != ("custom-title", last_title(place))}
         ws.set_attrs(place, checked_attrs(attrs))
         retag(ws, place, tags, ())
@@ -5203,7 +5292,7 @@ class Writer:
         self.drop_cached_copies()
 
     def drop_cached_copies(self) -> None:
-        """(kernel: it caches a note for each notebook, and if the note returns to one, saves the old copy over it)"""
+        """So that neither a rename nor the app meets the fault that refresh_kernel_copies tells of."""
         places = filter(None, (self.draft.planned_place(move.owner) for move in self.of("parent")))
         files = [place.file.removeprefix("/data") for place in places if place.box != self.homes[place.id].box]
         if files:
@@ -5663,6 +5752,25 @@ def can_journal(draft: Draft, changes: Sequence[Change]) -> bool:
 # ---- Committing ------------------------------------------------------------------------------------------------------
 
 
+def refresh_kernel_copies(draft: Draft, changes: Sequence[Change]) -> None:
+    """(kernel: after a note has left a notebook and come back, it edits and saves the copy that it cached before)"""
+    edited = [change.owner for change in changes if change.kind in (*BLOCK_KINDS, "title")]
+    ids = unique([*edited, *(place.id for place in draft.touched if draft.effects and place.id in draft.loaded)])
+    places = (draft.places[id] for id in ids if id in draft.places and draft.stays(id))
+    unsure = [each for each in places if not draft.is_encrypted(each) and draft.stored(each).saved_in != each.box]
+    copies = draft.kernel.read("block/getBlockKramdowns", ids=[each.id for each in unsure]) if unsure else {}
+    stale = [each for each in unsure if not is_copy_of(draft.stored(each).root, copies.get(each.id, ""))]
+    if stale:
+        draft.kernel.write("filetree/upsertIndexes", paths=[each.file.removeprefix("/data") for each in stale])
+
+
+def is_copy_of(root: Block, kramdown: str) -> bool:
+    """Whether a note's kramdown has the same blocks, and the same attributes and time of last change."""
+    attrs = tag_attrs(kramdown.rstrip().rpartition("\n")[2])
+    ids = set(rx(r' id="([0-9]{14}-\w+)"').findall(kramdown))
+    return root.attrs.items() <= attrs.items() and ids == {root.id, *root.index}
+
+
 class Commit:
     """One call's writes: journalled, applied, and read back. A batch may commit in several stages."""
 
@@ -5680,6 +5788,7 @@ class Commit:
     def run(self, draft: Draft, changes: Sequence[Change], preview: str) -> Draft:
         """Returns the workspace as it is afterwards."""
         try:
+            refresh_kernel_copies(draft, changes)
             if changes and can_journal(draft, changes):
                 self.record(draft, changes, preview)
         except Failure as failure:
@@ -5745,6 +5854,8 @@ class Commit:
             place = after.locate(id) if draft.stays(id) else Place()
             if place is None or (place.box and not intact(draft.base(id), draft.roots[id], after.root(place))):
                 return False
+            if place.box:
+                after.stored(place).saved_in = place.box
         return all(state_of(after, change) == "after" for change in changes if change.kind not in BLOCK_KINDS)
 
     def put_back(self, draft: Draft, after: Draft, changes: Sequence[Change]) -> bool:
@@ -6599,6 +6710,11 @@ def index_page(ws: Workspace, query: str, page: int, page_size: int, name: str =
     return {**paging(total, page, page_size), name: ws.shown_rows(rows)}
 
 
+def cites_note(note: Place) -> str:
+    """For rows of `refs`. (kernel: def_block_root_id is stale once the target has moved, or gone and come back)"""
+    return f"def_block_id IN (SELECT id FROM blocks WHERE root_id='{note.id}')"
+
+
 def scope_sql(ws: Workspace, scope: Place | None) -> str:
     if scope and scope.block:
         return f"id IN {sql_list(block.id for block in walk(ws.blocks(scope)) if block.id)}"
@@ -6752,7 +6868,7 @@ def fitting_views(blocks: Sequence[Block], start: int, limit: int, room: int, ov
 
 
 def outline(ws: Workspace, place: Place, *, with_ids: bool) -> list[Data]:
-    citing = f"FROM refs WHERE def_block_root_id='{place.id}' GROUP BY 1"
+    citing = f"FROM refs WHERE {cites_note(place)} GROUP BY 1"
     counts = ws.select(f"SELECT def_block_id AS id, count(DISTINCT block_id) AS n {citing}")
     cited = {row["id"]: row["n"] for row in counts}
     rows = []
@@ -6785,11 +6901,12 @@ def fs_write(ws: Call, path: Target, markdown: str, overwrite: bool = False, rev
 @Action("fs.append", WRITE, "exact", common=True, example={"path": "/Work/@today", "markdown": "- [ ] Call Ana"})
 def fs_append(ws: Call, path: Target, markdown: str, revision: str = "") -> Data:
     """Add to the end of a note, section or daily note. Items and rows join a list or table that ends it."""
-    if path.heading or (path.absent and not path.day):
-        ws.resolve(path.path + path.heading)  # fails, and names the nearest
-        raise Missing("There is no such section. fs write creates one.")
+    if path.absent and not path.day:
+        raise ws.missing(path, path.path)
     ws.check_revision(path, revision)
     place = ws.materialise(path)
+    if place.heading:
+        place = ws.section(place.note, place.heading, create=False) or place  # fails, and names the nearest
     append_text(ws, place, markdown)
     return edited(place)
 
@@ -6879,6 +6996,9 @@ def fs_search(
     def matches(column: str) -> str:
         if regex:
             return sql_matches(column, f"(?m{'' if case_sensitive else 'i'}){query}")
+        if "|" in query:  # the index pads a table's cells in its own way
+            cells = (sql_pattern(cell.strip()) for cell in query.split("|"))
+            return sql_matches(column, ("" if case_sensitive else "(?i)") + r" *\| *".join(cells))
         return sql_contains(column, query.strip("\n"), case_sensitive=case_sensitive)
 
     hits = " UNION ALL ".join(
@@ -6898,11 +7018,13 @@ def fs_search(
 def searched_texts(matches: Callable[[str], str], *, markers: bool) -> Iterator[tuple[str, str]]:
     """SQL for each kind of text that may hold a match, with the condition for its block."""
     in_leaf = f"({matches('content')} OR {matches('markdown')} AND NOT instr(markdown,'{{: '))"
-    text = f"CASE WHEN type='callout' THEN {FIRST_LINE} WHEN {matches('markdown')} THEN markdown ELSE content END"
+    as_markdown = f"type='t' OR {matches('markdown')}"  # a table's content runs on from row to row
+    text = f"CASE WHEN type='callout' THEN {FIRST_LINE} WHEN {as_markdown} THEN markdown ELSE content END"
     yield text, f"type IN {(*LEAVES, 'callout')} AND {in_leaf}"
     if markers:  # that of an item or a quote is on no paragraph's line
-        inner = f"SELECT 1 FROM blocks WHERE parent_id=b.id AND type='p' AND {matches(FIRST_LINE)}"
-        yield FIRST_LINE, f"type IN ('i', 'b') AND {matches(FIRST_LINE)} AND NOT EXISTS ({inner})"
+        inner = f"SELECT 1 FROM blocks WHERE parent_id=b.id AND {matches('markdown')}"
+        for kind, lines in (("i", FIRST_LINE), ("b", "markdown")):
+            yield lines, f"type='{kind}' AND {matches(lines)} AND NOT EXISTS ({inner})"
 
 
 @Action("fs.reorder", WRITE, "exact", common=True, example={"orderedPaths": ["/Work/Plan", "/Work/Log"]})
@@ -7015,9 +7137,16 @@ def search_fulltext(
     return {**result, "blocks": rows}
 
 
+def switched_on(switches: Data | None) -> list[str]:
+    names = [name for name, wanted in (switches or {}).items() if wanted]
+    if switches and not names:
+        raise Failure("Set the types that you want to true. All others count as false.")
+    return names
+
+
 def chosen_kinds(types: Data | None, codes: Iterable[str] = ()) -> list[str]:
     """Block kinds, from SiYuan's {"heading": true} and from their short codes."""
-    kinds = [*(SEARCH_TYPES.get(name.lower(), name) for name, wanted in (types or {}).items() if wanted), *codes]
+    kinds = [*(SEARCH_TYPES.get(name.lower(), name) for name in switched_on(types)), *codes]
     unknown = [kind for kind in kinds if kind not in NODE_TYPES]
     if unknown:
         raise Failure(f"{shorten(unknown[0], 60)!r} is no block type. The resource siyuan://schema lists the types.")
@@ -7278,7 +7407,7 @@ def search_get_backlinks(
     ws: Call, id: Part, keyword: str = "", ref_tree_id: Note | None = None, page: int = 1, page_size: int = 50
 ) -> Data:
     """The blocks that refer to a block, or to a note or anything in it. refTreeID keeps to those in one note."""
-    target = f"def_block_id='{id.block}'" if id.block else f"def_block_root_id='{id.id}'"
+    target = f"def_block_id='{id.block}'" if id.block else cites_note(id)
     return blocks_page(
         ws, f"id IN (SELECT block_id FROM refs WHERE {target}){narrowed(keyword, ref_tree_id)}", page, page_size
     )
@@ -7411,8 +7540,7 @@ class Reach:
         self.edits: dict[str, list[Range]] = {}
 
     def changed(self, text: str) -> str:
-        edits = self.edits.setdefault(text, [])
-        return "".join(edited_characters(text, edits)) if edits else text
+        return with_edits(text, self.edits.setdefault(text, []))
 
     def mapped(self, block: Block) -> Block:
         """The block with its edits made, or the very same block if there are none."""
@@ -7430,10 +7558,7 @@ class Reach:
         text = "".join(span.text for span in spans)
         edits = self.edits.setdefault(text, []) if spans else []
         if edits:
-            fixed = self.fixed_characters(spans, text)
-            characters = edited_characters(text, (edit for edit in edits if not any(fixed[edit[0] : edit[1]])))
-            ends = [0, *itertools.accumulate(len(span.text) for span in spans[:-1]), len(characters)]
-            spans = [span._replace(text="".join(characters[a:b])) for span, a, b in zip(spans, ends, ends[1:])]
+            spans = edited_spans(spans, edits, self.fixed_characters(spans, text))
         attrs = [attr for name, attr in REPLACE_ATTRS.items() if name in self.types]
         changes = ({attr: self.changed(span.get(attr)) for attr in attrs if span.get(attr)} for span in spans)
         return tuple(span.having(change) if change else span for span, change in zip(spans, changes) if span.text)
@@ -7467,7 +7592,7 @@ def search_find_replace(
     """
     if not k or not (ids or paths) or method not in (0, 3):
         raise Failure("Give k, the ids or paths to replace in, and method 0 (text) or 3 (regular expression).")
-    reach = Reach({name for name, wanted in (replace_types or {}).items() if wanted}, chosen_kinds(types))
+    reach = Reach(set(switched_on(replace_types)), chosen_kinds(types))
     if not reach.types.issubset(REPLACE_TYPES):
         raise Failure(f"replaceTypes holds an unknown name. It takes: {', '.join(REPLACE_TYPES)}.")
     places = ids or ws.notes_below(paths or ())
@@ -7565,6 +7690,9 @@ def batch_run(ws: Call, steps: list[Step]) -> Data:
     if not 0 < len(steps) <= MAX_STEPS:
         raise Failure(f"A batch has 1 to {MAX_STEPS} steps.")
     work = [checked_step(ws, number, step) for number, step in enumerate(steps, 1)]
+    for action, _ in work[:-1]:
+        if action.name in ("document.heading_to_doc", "document.doc_to_heading"):
+            raise Failure(f"{action.name} must be the last step, since a preview cannot tell what it leaves.")
     rows: list[Data] = [
         {"step": number, "do": action.name, "status": "not run"} for number, (action, _) in enumerate(work, 1)
     ]
@@ -7740,8 +7868,25 @@ def history_undo(ws: Call, id: str) -> Data:
         raise Failure(f"Undo would erase later edits to: {names}. Undo the later writes first (history list).")
     if not ws.changes():
         raise Failure("There is nothing to undo: what that write changed is gone, or has been changed back.")
+    require_targets(ws)
     follow_cards(ws, everything)
     return {"undone": entry["id"], "action": entry["action"]}
+
+
+def require_targets(ws: Call) -> None:
+    """A reference returns as a mere link if its target is missing. So a target that can come back must do so first."""
+    missing = ws.missing_ids(targets(block for _, _, block in ws.blocks_to_send()))
+    if ws.in_closed_notes(missing) and not ws.policy.hides:
+        raise Failure("A reference that would return leads into a closed notebook. Open that first.")
+    for entry in visible_entries(ws) if missing else ():
+        removals = (change for stage in entry_stages(entry) for change in stage if not change.after)
+        gone = {id for each in removals if each.kind in ("note", "block") for id in (each.subject, *ids_in_file(each))}
+        if not entry["undone"] and entry["id"] != ws.undoes and gone & missing:
+            raise Failure(f"A reference that would return leads to what write {entry['id']} removed. Undo that first.")
+
+
+def ids_in_file(removal: Change) -> list[str]:
+    return rx(FILE_ID).findall(removal.before.get("file", "")) if removal.kind == "note" else []
 
 
 def described_id(ws: Workspace, id: str) -> str:
@@ -7763,10 +7908,14 @@ def later_rows(ws: Draft, undone: Sequence[Change]) -> list[str]:
     return [f"row {id} of {database.name}" for database, id in found]
 
 
+def returning_ids(ws: Draft) -> list[str]:
+    here = [ws.base(id).index for id in ws.roots]
+    return [id for root in ws.roots.values() for id in root.index if not any(id in index for index in here)]
+
+
 def ids_in_use(ws: Draft) -> list[str]:
     """The IDs that the draft would bring back although they have since gone to another note."""
-    here = [ws.base(id).index for id in ws.roots]
-    returning = [id for root in ws.roots.values() for id in root.index if not any(id in index for index in here)]
+    returning = returning_ids(ws)
     known = ws.kernel.existing(returning)
     return [id for id in returning if known.get(id) and Workspace.locate(ws, id)]
 
@@ -7832,9 +7981,11 @@ def history_restore(ws: Call, path: NewNote, version: str) -> Data:
         place, now, saved = path, ws.root(path), saved_note(ws, file).root
         pairs = ((old, now.find(old.id)) for old in saved.children)
         ws.set_root(place, now.but(children=[own if own and same_tree(old, own) else old for old, own in pairs]))
-    for id in ids_in_use(ws):  # such a block has moved to another note, where it keeps its ID
-        holder = found_place(ws, id)
-        ws.set_root(holder, substitute(ws.root(holder), {id: [with_new_ids(ws.block(holder), ws.mint)]}))
+    for id in [*ids_in_use(ws), *sorted(ws.in_closed_notes(returning_ids(ws)))]:
+        # Such a block has moved to another note, where it keeps its ID. One inside it may have a new ID already.
+        holder = ws.locate(id) if any(id in root.index for root in ws.roots.values()) else None
+        if holder:
+            ws.set_root(holder, substitute(ws.root(holder), {id: [with_new_ids(ws.block(holder), ws.mint)]}))
     return edited(place)
 
 
@@ -8070,7 +8221,8 @@ def find_view(database: Database, name: str) -> Data:
     found = by_id_or_name(name, database.views)
     if len(found) != 1:
         choices = ", ".join(f"{each['name']} ({each['id']})" for each in database.views)
-        raise Failure(f"{count_of(len(found), 'view')} match {name!r}. Views: {choices}.")
+        problem = f"{count_of(len(found), 'view')} match {name!r}"
+        raise Failure(f"{problem}. Views: {choices}. av configure with view and layout adds one.")
     return found[0]
 
 
@@ -8140,6 +8292,10 @@ def sort_keys(database: Database, sort: Iterable[str]) -> list[tuple[Data, bool]
     return keys
 
 
+def sort_key(value: Any) -> tuple[int, float, str]:
+    return (0, value, "") if isinstance(value, (int, float)) else (1, 0, render_value(value).casefold())
+
+
 def column_line(column: Data) -> str:
     options = "|".join(option["name"] for option in column.get("options") or ())
     return f"{column['name']}:{'primary' if column['type'] == 'block' else column['type']}{options and f'[{options}]'}"
@@ -8180,15 +8336,14 @@ def av_query(
     """Read rows as a table. where lists {column, op, value}, which must all hold. sort is like ["-Year", "Title"].
 
     op is one of = != < <= > >= contains empty not_empty. With view, that view's filters and order apply.
+    A select column sorts in the order of its options.
     """
     table = Table(ws, db, view)
     ids = table.matching(where or ())
     for column, descending in reversed(sort_keys(db, sort or ())):
         values = dict(zip(ids, map(table.reader(column), ids)))
-        keys = {
-            id: (0, cell, "") if isinstance(cell, (int, float)) else (1, 0, render_value(cell).casefold())
-            for id, cell in values.items()
-        }
+        ranks = {each["name"]: at for at, each in enumerate(column.get("options") or ()) if column["type"] == "select"}
+        keys = {id: sort_key(ranks.get(cell, cell) if ranks else cell) for id, cell in values.items()}
         ids.sort(key=keys.__getitem__, reverse=descending)
         ids.sort(key={id: cell is None for id, cell in values.items()}.__getitem__)  # empty cells go last either way
     return table_result(table, ids, [db.column(name) for name in fields] if fields else db.columns, page, page_size)
@@ -8274,12 +8429,20 @@ class Upsert:
         self.table, self.column, self.key = table, column, column["id"]
         self.by_key, self.by_block = table.by_column(self.key), dict(table.by_block)
         self.changed: dict[str, Data] = {}
+        self.given: set[Hashable] = set()  # the keys in this call, as they are spelt
 
     def row(self, id: str) -> Data:
         return self.changed.get(id) or self.table.rows.get(id, {})
 
-    def put(self, values: Data, label: str) -> str:
-        cells = self.table.cells(values, label)
+    def run(self, rows: Sequence[Data]) -> list[str]:
+        cells = [self.table.cells(values, f"Row {number}") for number, values in enumerate(rows, 1)]
+        self.given = {self.spelling(each.get(self.key)) for each in cells}
+        return [self.put(values, cells[at], f"Row {at + 1}") for at, values in enumerate(rows)]
+
+    def spelling(self, value: Any) -> Hashable:
+        return loosely(value) if isinstance(value, str) else cell_key(value)
+
+    def put(self, values: Data, cells: Data, label: str) -> str:
         id = self.table.row_id(str(values["$id"])) if "$id" in values else self.match(cells, label)
         row = self.changed[id] = self.table.merged(self.row(id), cells)
         self.by_key.setdefault(cell_key(row.get(self.key)), []).append(id)
@@ -8290,6 +8453,14 @@ class Upsert:
     def with_key(self, key: Hashable) -> list[str]:
         """The rows that have a key now. The index also lists those that had it."""
         return [id for id in unique(self.by_key.get(key, ())) if cell_key(self.row(id).get(self.key)) == key]
+
+    def best_spelt(self, ids: Sequence[str], value: Any) -> list[str]:
+        """Another case is a slip of the hand, unless the call has both (mW and MW), or the key is a URL."""
+        spellings = {id: self.spelling(self.row(id).get(self.key)) for id in ids}
+        same = [id for id in ids if spellings[id] == self.spelling(value)]
+        if same or self.column["type"] == "url":
+            return same
+        return [id for id in ids if spellings[id] not in self.given]
 
     def match(self, cells: Data, label: str) -> str:
         """The ID of the row that some cells belong to, which may be a new one."""
@@ -8302,7 +8473,7 @@ class Upsert:
         found = self.by_key[cell_key(value)] = self.with_key(cell_key(value))
         if block and self.key == self.table.database.primary:  # two notes may share a title
             found = [id for id in found if BOUND not in self.row(id)]
-        found = [id for id in found if self.row(id).get(self.key) == value] or found
+        found = self.best_spelt(found, value)
         if len(found) > 1:
             raise Failure(f"{where}: {len(found)} rows match. Name one by $id: {', '.join(found[:5])}.")
         return found[0] if found else self.table.ws.mint()
@@ -8316,7 +8487,7 @@ def av_upsert(ws: Call, db: Database, rows: list[Data], key: str = "") -> Data:
     null empties a cell.
     """
     upsert = Upsert(Table(ws, db), db.column(key or db.primary))
-    ids = [upsert.put(values, f"Row {number}") for number, values in enumerate(rows, 1)]
+    ids = upsert.run(rows)
     changed = upsert.changed
     upsert.table.save(changed)
     added = sum(id not in db.rows for id in changed)
@@ -8501,18 +8672,24 @@ def configure_options(ws: Call, database: Database, key: Data, column: Column) -
         change(
             f"add the options {', '.join(new)}", "updateAttrViewColOptions", [*options.values(), *new_options(new)], new
         )
-    for old, name in (column.rename_options or {}).items():
-        data = {
-            "oldName": old,
-            "newName": parse_text(name),
-            "newColor": options[old]["color"],
-            "newDesc": options[old].get("desc", ""),
-        }
-        change(f"rename the option {old} to {name}", "updateAttrViewColOption", data, [data["newName"]])
+    renames = {old: parse_text(name) for old, name in (column.rename_options or {}).items()}
+    if len({renames.get(name, name) for name in options}) < len(options):
+        ws.risks.append(f"the merging of options of column {key['name']}")
+    for option, old, name in one_by_one(renames, ws.mint):
+        looks = {"newColor": options[option]["color"], "newDesc": options[option].get("desc", "")}
+        data = {"oldName": old, "newName": name, **looks}
+        change(f"rename the option {old} to {name}", "updateAttrViewColOption", data, [name])
     for name in column.remove_options or ():
         ws.require_database(database.id, DELETE)
         ws.risks.append(f"the removal of option {name}")
         change(f"remove the option {name}", "removeAttrViewColOption", name, [], name)
+
+
+def one_by_one(renames: Mapping[str, str], spare_name: Callable[[], str]) -> list[tuple[str, str, str]]:
+    """Steps (first name, present name, next name) that rename all at once: a name that is wanted is vacated first."""
+    aside = {old: spare_name() for old, new in renames.items() if old != new and old in renames.values()}
+    steps = [(old, old, name) for old, name in aside.items()]
+    return steps + [(old, aside.get(old, old), new) for old, new in renames.items() if old != new]
 
 
 def view_filter(table: Table, condition: Condition) -> Data:
@@ -8520,6 +8697,9 @@ def view_filter(table: Table, condition: Condition) -> Data:
     kind, operator = column["type"], FILTER_OPERATORS.get(condition.op, condition.op)
     if kind not in CODECS or kind == "relation":
         raise Failure(f"A saved filter on the {kind} column {column['name']!r} must be set in SiYuan.")
+    ordered = kind in ("number", "date")
+    if (condition.op[0] in "<>" and not ordered) or (condition.op == "contains" and (ordered or kind == "select")):
+        raise Failure(f"SiYuan has no filter {condition.op} for the {kind} column {column['name']!r}. av query has.")
     cell = table.cells({column["id"]: condition.value}, "where")[column["id"]]
     if kind == "checkbox":
         operator = "Is true" if (bool(cell) or condition.op == "not_empty") != (condition.op == "!=") else "Is false"
@@ -8999,12 +9179,20 @@ def document_get_or_create(ws: Call, path: NewNote, markdown: str = "", update_i
     return {**note.described(), "was_created": bool(path.absent), "was_updated": updates}
 
 
+def section_address(heading: str) -> str:
+    """A heading may come with its Markdown signs. Those in C# and #1 are its text."""
+    name = rx(r"^#+(?![#0-9])|\s#+$").sub("", heading.strip()).strip()
+    if not name:
+        raise Failure("Give a heading.")
+    return f"## {name}"
+
+
 @Action("document.upsert_section", WRITE, "exact", via=BY_PATH)
 def document_upsert_section(ws: Call, id: Note, heading: str, markdown: str, level: int = 2) -> Data:
     """Replace a section's body, or add the section at the note's end. fs write does the same with Note#Heading."""
-    if not 1 <= level <= 6 or not heading.strip("# "):
-        raise Failure("Give a heading, and a level from 1 to 6.")
-    found = ws.section(id, "#" + heading.strip("# "), create=True) or id
+    if not 1 <= level <= 6:
+        raise Failure("Give a level from 1 to 6.")
+    found = ws.section(id, section_address(heading), create=True) or id
     section = with_section(ws, found, level)
     write_body(ws, section, markdown)
     return edited(section, action="created" if found.heading else "replaced", heading_id=section.block)
@@ -9013,7 +9201,7 @@ def document_upsert_section(ws: Call, id: Note, heading: str, markdown: str, lev
 @Action("document.append_to_section", WRITE, "exact", via=BY_PATH, example={"heading": "Goals"})
 def document_append_to_section(ws: Call, id: Note, heading: str, markdown: str) -> Data:
     """Add to the end of a section that exists. fs append does the same with Note#Heading."""
-    section = ws.section(id, "##" + heading.strip("# "), create=False) or id
+    section = ws.section(id, section_address(heading), create=False) or id
     parent, _, end = ws.extent(section)
     append_text(ws, section, markdown)
     return edited(section, heading_id=section.block, anchor_id=parent.children[end - 1].id)
@@ -9105,6 +9293,13 @@ def document_duplicate(ws: Call, id: Note) -> Data:
     return edited(copy)
 
 
+def require_convertible(ws: Workspace, place: Place) -> None:
+    """(kernel: it takes the end mark of a super block for a part of the last section in it, and so breaks the note)"""
+    parent, start, end = ws.extent(place)
+    if parent.kind == "s" and parent.children[start].kind == "h" and end == len(parent.children):
+        raise Failure("SiYuan would damage the super block that this section ends. Move it out first, with block move.")
+
+
 def convert_note(ws: Call, summary: str, notes: Sequence[Place], id: str, endpoint: str, arguments: Data) -> None:
     """The kernel hands an ID over between a heading and a note, which no transaction can. It saves no copy first."""
 
@@ -9134,7 +9329,13 @@ def document_heading_to_doc(ws: Call, heading_id: Part, target: Folder, previous
         raise Failure("headingID must be a heading.")
     ws.require(heading_id)
     ws.require(parent)
-    title = clean_title(plain(heading).replace("/", ""))
+    require_convertible(ws, heading_id)
+    title, most = (
+        clean_title(plain(heading).replace("/", "_")),
+        ws.kernel.conf()["editor"]["blockRefDynamicAnchorTextMaxLen"],
+    )
+    if len(title) > most:
+        raise Failure(f"SiYuan would cut the heading at {most} characters. Shorten it, or use document split.")
     ws.check_spot(parent, title, "", 1)
     where = {"previousPath": previous_path.storage_path} if previous_path else {"targetPath": parent.storage_path}
     arguments = {"srcHeadingID": heading.id, "targetNoteBook": parent.box, **where}
@@ -9152,6 +9353,8 @@ def document_doc_to_heading(ws: Call, src_id: Note, target_id: Part, after: bool
     ws.require_unpinned(src_id)
     ws.needed = WRITE
     ws.require(target_id)
+    if after and target_id.block:
+        require_convertible(ws, target_id)
     # (kernel: given a note as the target, it deletes the source and inserts nothing)
     block, after = (target_id.block, after) if target_id.block else (ws.root(target_id).children[-1].id, True)
     summary = f"turn {src_id.path} into a section of {target_id.path}"
@@ -9936,7 +10139,7 @@ def file_upload(
 
 def attach_images(ws: Call, paths: Iterable[str]) -> None:
     for path in paths:
-        kind = IMAGE_TYPES.get(path.partition("?")[0].rpartition(".")[2].lower())
+        kind = IMAGE_TYPES.get(linked_file(path).rpartition(".")[2].lower())
         try:
             if not kind or not path.startswith("assets/") or len(ws.attachments) >= MAX_IMAGES:
                 raise Failure(f"One call shows {MAX_IMAGES} PNG, JPEG, GIF or WebP assets at most.")
@@ -9975,7 +10178,7 @@ def file_doc_assets(ws: Call, id: Part, asset_type: Literal["all", "image"] = "a
     links += [tag_attrs(block.text).get("src", "") for block in blocks if block.kind in MEDIA and asset_type == "all"]
     links += [span.get("data-id").rpartition("/")[0] for block in blocks for span in block.spans if asset_type == "all"]
     links += rx(r'assets/[^"]+').findall(blocks[0].attrs.get("title-img", ""))
-    assets = unique(link_address(link.partition("?")[0]) for link in links if link.startswith("assets/"))
+    assets = unique(linked_file(link) for link in links if link.startswith("assets/"))
     return {"count": len(assets), "assets": assets}
 
 
@@ -9983,7 +10186,7 @@ def truly_unused(ws: Call) -> list[str]:
     """The kernel lists 512 at most, and folders as a whole."""
     if len(ws.unused_assets) >= 512:
         ws.warn("SiYuan lists 512 unused assets at most, so there may be more.")
-    return [path for path in ws.unused_assets if not any(used.startswith(path) for used in ws.encoded_assets)]
+    return [path for path in ws.unused_assets if not any(used.startswith(path) for used in ws.overlooked_assets)]
 
 
 @Action("file.list_unused_assets")
@@ -10023,7 +10226,7 @@ def asset_uses(ws: Call, path: str) -> str:
     """The condition for the rows of `assets` that link to an asset, in any spelling. It must exist."""
     require_asset_file(ws, path)
     links = (row["path"] for row in ws.select("SELECT DISTINCT path FROM main.assets"))
-    return f"path IN {sql_list(link for link in links if link_address(link.partition('?')[0]) == path)}"
+    return f"path IN {sql_list(link for link in links if linked_file(link) == path)}"
 
 
 @Action("file.delete_asset", DELETE, "history", risk="confirm")
@@ -10047,7 +10250,7 @@ def file_rename_asset(ws: Call, old_path: Asset, new_name: str) -> Data:
     if not ws.require_everywhere("assets", uses) and ws.policy.lowest < WRITE and not ws.is_unused(old_path):
         raise Failure("Permission denied: the asset is used where levels cannot be checked, such as in a database.")
     name = clean_title(new_name).removesuffix(os.path.splitext(old_path)[1])
-    if not name or rx(r'[\\/:*?"\'<>|]').search(name) or old_path in ws.encoded_assets:
+    if not name or rx(r'[\\/:*?"\'<>|]').search(name) or "%" in uses:
         raise Failure(
             "Give a plain file name. An asset with percent-encoded links cannot be renamed: SiYuan would miss them."
         )
@@ -10069,7 +10272,7 @@ def file_image_alpha(ws: Call, path: Asset, alpha: float) -> Data:
         raise Failure("alpha goes from 0 (clear) to 1 (opaque).")
 
     def faded(span: Span) -> Span:
-        if "img" not in span.marks or link_address(span.get("src").partition("?")[0]) != path:
+        if "img" not in span.marks or linked_file(span.get("src")) != path:
             return span
         rest = rx(r"opacity:[^;]*;? ?").sub("", span.get("style"))
         return span.having({"style": (f"opacity: {alpha:g}; {rest}" if alpha < 1 else rest).strip()})
@@ -10177,7 +10380,7 @@ def file_list_templates(ws: Call) -> Data:
 @Action("file.render_template", example={"path": "Meeting.md"})
 def file_render_template(ws: Call, id: Note, path: str, data_type: Literal["markdown", "dom"] = "markdown") -> Data:
     """What a template gives for a note. Nothing is written: pass the result to fs append or block append."""
-    blocks = [with_new_ids(block, new_id) for block in ws.render_template(path, id)]
+    blocks = [with_new_ids(block, new_id) for block in ws.parse(ws.render_template(path, id))]
     if data_type == "dom":
         return {"text": "".join(block_dom(block, timestamp()) for block in blocks)}
     return {"text": body_view(blocks)}
@@ -10198,7 +10401,9 @@ def file_save_template(ws: Call, id: Note, name: str, overwrite: bool = False) -
     name = clean_title(name).removesuffix(".md")
     if not name.strip(".") or rx(r'[\\/:*?"\'<>|]').search(name):
         raise Failure("Give a plain file name for the template.")
-    path, content = f"/data/templates/{name}.md", (view(ws.root(id)) + "\n").encode()
+    # Kramdown has the attributes and styles. A block's cards and database rows are not for its copies.
+    text = rx(r' (?:av-names|custom-avs|custom-riff-decks)="[^"]*"').sub("", block_kramdown(ws, id)["text"])
+    path, content = f"/data/templates/{name}.md", text.encode()
     if ws.kernel.get_file(path) is not None:
         if not overwrite:
             raise Failure(f"The template {name} exists. Pass overwrite=true to replace it.")
@@ -10640,11 +10845,11 @@ def card_block(ws: Draft, card: Card, number: int) -> Block:
 def flashcard_create(ws: Call, path: Target, cards: list[Card], deck: str = "") -> Data:
     """Write cards into a note and register them. Note and deck are made if need be; known fronts are skipped."""
     place = with_section(ws, ws.materialise(path))
-    fronts = {cell_key(view(block.children[0])): block for block in walk(ws.root(place).children) if block.kind == "s"}
+    fronts = {loosely(view(block.children[0])): block for block in walk(ws.root(place).children) if block.kind == "s"}
     blocks, ids = [], []
     for number, card in enumerate(cards, 1):
         new = card_block(ws, card, number)
-        known = fronts.setdefault(cell_key(view(new.children[0])), new)
+        known = fronts.setdefault(loosely(view(new.children[0])), new)
         if known is new:
             blocks.append(new)
         elif known.id and "custom-riff-decks" not in known.attrs:  # written before, but never registered

@@ -198,7 +198,7 @@ def test_query_filters_sorts_picks_fields_and_pages(world, mcp, db):
     assert titles(mcp("av.query", db=db, where=[*where("Year", ">=", "2024"), *where("status", "=", "todo")])) == ["P3"]
     assert titles(mcp("av.query", db=db, where=where("Year", "empty"))) == ["P4"]
     assert titles(mcp("av.query", db=db, sort=["-Year"])) == ["P2", "P3", "P1", "P4"]
-    assert titles(mcp("av.query", db=db, sort=["Status", "Year desc"])) == ["P2", "P3", "P1", "P4"]
+    assert titles(mcp("av.query", db=db, sort=["Status", "Year desc"])) == ["P3", "P1", "P2", "P4"]
     first = mcp("av.query", db=db, fields=["Title"], pageSize=3)
     last = mcp("av.query", db=db, fields=["Title"], pageSize=3, **first["next"])
     assert (first["total"], bare(last["rows"]), last["next"]) == (4, [{"Title": "P4"}], None)
@@ -787,3 +787,25 @@ def test_a_day_stands_for_all_its_times_and_contains_reads_digits(world, mcp):
     assert (total("Due", "<", "2027-03-01 09:00"), total("Due", ">=", "2027-03-01 00:00")) == (0, 1)
     assert total("N", "contains", 5) == 1
     assert "more digits" in mcp.fails("av.upsert", db=db, rows=[{"Title": "A", "N": 2**53 + 1}])
+
+
+def test_options_are_renamed_all_at_once_and_a_merge_is_confirmed(world, mcp, db):
+    mcp("av.configure", db=db, columns=[{"name": "Status", "renameOptions": {"Todo": "Done", "Done": "Todo"}}])
+    assert [row["Status"] for row in world.table(db)] == [["Done"], ["Todo"], ["Done"]]
+    merge = [{"name": "Status", "renameOptions": {"Todo": "Done"}}]
+    assert "merging of options" in mcp.fails("av.configure", db=db, columns=merge)
+
+
+def test_keys_that_differ_in_case_stay_apart_where_that_is_meant(world, mcp):
+    columns = [{"name": "Title"}, {"name": "Link", "type": "url"}]
+    db = create(world, mcp, columns=columns, rows=[{"Title": "MW", "Link": "http://x/aB"}, {"Title": "Maße"}])
+    mcp("av.upsert", db=db, rows=[{"Title": "mW"}, {"Title": "MW"}, {"Title": "Masse"}])
+    mcp("av.upsert", db=db, key="Link", rows=[{"Title": "Other", "Link": "http://x/Ab"}])
+    assert [row["Title"] for row in world.table(db)] == ["MW", "Maße", "mW", "Masse", "Other"]
+
+
+def test_a_select_column_sorts_by_its_options_and_takes_only_filters_that_siyuan_has(mcp, db):
+    assert [row["Status"] for row in mcp("av.query", db=db, sort=["Status"])["rows"]] == ["Todo", "Todo", "Done"]
+    assert "no filter contains" in mcp.fails(
+        "av.configure", db=db, where=[{"column": "Status", "op": "contains", "value": "o"}]
+    )

@@ -228,3 +228,13 @@ def test_an_asset_that_an_earlier_step_links_to_is_not_removed(world):
     ]
     assert "is in use" in world.server(SIYUAN_CONFIRM="off").fails("batch.run", steps=steps)
     assert world.file("/data/assets/a.txt") == b"content"
+
+
+def test_a_renamed_notebook_has_its_new_name_in_later_steps(world, mcp, note):
+    previewed(world, mcp, [step("notebook.rename", notebook="NB", name="Work"), append("/Work/A", "two")])
+    assert world.texts(note)[-1] == "two"
+
+
+def test_a_conversion_must_be_the_last_step(mcp):
+    steps = [step("document.heading_to_doc", headingID="/NB/A#H", target="/NB"), append("/NB/H", "x")]
+    assert "must be the last step" in mcp.fails("batch.run", steps=steps)

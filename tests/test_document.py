@@ -367,3 +367,33 @@ def test_new_notes_may_link_to_each_others_headings(world, mcp):
     assert mcp("document.create_many", documents=documents)["created"] == 2
     for own, other in ("AB", "BA"):
         assert world.blocks(f"/NB/{other}")[0]["id"] in world.texts(f"/NB/{own}")[1]
+
+
+def test_a_sign_in_a_heading_belongs_to_its_name(world, mcp):
+    id = world.note("/NB/A", "## C\n\nold")
+    for heading in ("C#", "#1 goal", "## C# "):
+        mcp("document.upsert_section", id=id, heading=heading, markdown="new")
+    assert [block["content"] for block in world.blocks(id)] == ["C", "old", "C#", "new", "#1 goal", "new"]
+
+
+def test_a_daily_note_gets_its_templates_attributes_and_sections(world, mcp):
+    source = world.note("/NB/Source", '## Log\n{: custom-part="log"}\n\n## End')
+    world.api("attr/setBlockAttrs", id=source, attrs={"icon": "1f4d4", "custom-kind": "day"})
+    mcp("file.save_template", id=source, name="Day")
+    mcp("notebook.set_conf", notebook="NB", conf={"dailyNoteTemplatePath": "/Day.md"})
+    day = mcp("fs.append", path="/NB/@2026-12-20#Log", markdown="entry")["id"]
+    assert world.texts(day) == ["## Log", "entry", "## End"]
+    assert world.attrs(world.blocks(day)[0]["id"])["custom-part"] == "log"
+    assert (world.attrs(day)["icon"], world.attrs(day)["custom-kind"]) == ("1f4d4", "day")
+
+
+def test_a_conversion_that_siyuan_would_botch_is_refused(world, mcp):
+    world.note("/NB/A", "{{{col\nkeep\n\n## H\n\ntwo\n}}}\n\n## In/Out\n\n## " + "long " * 30)
+    world.note("/NB/B", "text")
+    before = world.state()
+    assert "super block" in mcp.fails("document.heading_to_doc", headingID="/NB/A#H", target="/NB")
+    assert "super block" in mcp.fails("document.doc_to_heading", srcID="/NB/B", targetID="/NB/A#H", after=True)
+    assert "would cut" in mcp.fails("document.heading_to_doc", headingID=world.blocks("/NB/A")[-1]["id"], target="/NB")
+    assert world.state() == before
+    made = mcp("document.heading_to_doc", headingID="/NB/A#In/Out", target="/NB")
+    assert world.id(made["path"]) == made["id"]

@@ -375,7 +375,7 @@ def test_a_section_is_written_back_unchanged_whatever_its_heading(world, mcp, se
 def test_an_appended_row_is_read_as_a_row(world, mcp):
     target = world.note("/NB/S", "text")
     id = world.note("/NB/A", "| a | b |\n| --- | --- |")
-    for row in ("| x \\| y | 1 |", "| one<br>two | 2 |", "| [[/NB/S\\|see]] | 3 |"):
+    for row in ("| x \\| y | 1 |", "| one<br>two | 2 |", "| [[/NB/S|see]] | 3 |"):
         mcp("fs.append", path=id, markdown=row)
     rows = mcp("fs.read", path=id)["markdown"].split("\n")[2:]
     assert rows == ["| x \\| y | 1 |", "| one<br>two | 2 |", f'| (({target} "see")) | 3 |']
@@ -406,3 +406,19 @@ def test_a_superscript_makes_another_title_and_a_full_width_letter_does_not(worl
     mcp("fs.write", path="/NB/x2", markdown="two", overwrite=True)
     assert world.texts("/NB/x²") == ["square"]
     assert mcp("fs.read", path="/NB/ｘ２")["markdown"] == "two"
+
+
+@pytest.mark.parametrize(
+    ("action", "arguments"),
+    [("document.rename", {"title": "B"}), ("fs.replace", {"old": "one", "new": "uno"}), ("block.set_fold_state", {})],
+    ids=range(3),
+)
+def test_a_note_that_was_moved_away_and_back_in_the_app_loses_nothing(world, mcp, action, arguments):
+    id, home, away = world.note("/NB/A", "## one"), world.notebook("NB"), world.notebook("Other")
+    mcp("fs.append", path=id, markdown="two")
+    world.api("filetree/moveDocsByID", fromIDs=[id], toID=away)
+    world.api("block/appendBlock", parentID=id, dataType="markdown", data="three")
+    world.api("filetree/moveDocsByID", fromIDs=[id], toID=home)
+    mcp(action, **({"path": id, **arguments} if arguments else {"id": f"{id}#one", "folded": True}))
+    assert world.texts(id)[1:] == ["two", "three"]
+    assert mcp("fs.read", path=id)["markdown"].endswith("two\n\nthree")

@@ -200,3 +200,50 @@ def test_a_note_in_a_closed_notebook_counts_neither_as_visible_nor_as_removed(wo
     assert mcp("history.list")["writes"] == []
     assert "no such write" in mcp.fails("history.diff", id=written["undo"])
     assert "no such version" in mcp.fails("history.restore", path="/NB/Pay", version=version)
+
+
+def test_backlinks_return_with_their_note(world, mcp):
+    target = world.note("/NB/A", "text")
+    world.note("/NB/B", f'(({target} "x"))')
+    removal = mcp.confirmed("fs.rm", path=target)
+    mcp("fs.append", path="/NB/B", markdown="more")
+    world.sql("SELECT 1")
+    mcp("history.undo", id=removal["undo"])
+    assert mcp("search.get_backlinks", id=target)["total"] == 1
+
+
+def test_a_reference_returns_only_after_its_target(world, mcp):
+    target = world.note("/NB/A", "text")
+    world.note("/NB/B", f'see (({target} "x"))\n\nrest')
+    before = world.state()
+    removal = mcp.confirmed("fs.rm", path=target)["undo"]
+    deletion = mcp("block.delete", id=world.blocks("/NB/B")[0]["id"])["undo"]
+    assert f"write {removal} removed. Undo that first" in mcp.fails("history.undo", id=deletion)
+    for handle in (removal, deletion):
+        mcp("history.undo", id=handle)
+    assert world.state() == before
+
+
+def test_a_restored_block_does_not_take_an_id_that_a_closed_notebook_holds(world, mcp):
+    note, other = world.note("/NB/A", "intro\n\n- moving"), world.note("/Other/B", "text")
+    moving = world.blocks(note)[1]["id"]
+    world.api("history/createDocHistory", id=note)
+    version = mcp("history.versions", path=note)["versions"][0]
+    world.wait(1.1)  # versions are named by the second
+    mcp("block.move", id=moving, parentID=other)
+    world.api("notebook/closeNotebook", notebook=world.notebook("Other"))
+    mcp("history.restore", path=note, version=version)
+    assert world.texts(note) == ["intro", "- moving"] and world.blocks(note)[1]["id"] != moving
+
+
+@pytest.mark.parametrize("note", ["### S\n\ntext", "{{{col\nfirst\n\n### S\n\ntext\n}}}"], ids=["plain", "columns"])
+def test_undo_below_a_folded_heading_keeps_the_fold(world, mcp, note):
+    id = world.note("/NB/A", note)
+    heading, text = (
+        world.sql(f"SELECT id FROM blocks WHERE root_id='{id}' AND content='{each}' AND type IN ('h', 'p')")[0]["id"]
+        for each in ("S", "text")
+    )
+    mcp("block.set_fold_state", id=heading, folded=True)
+    before = world.state()
+    mcp("history.undo", id=mcp("block.update", id=text, data="## N\n\nnew")["undo"])
+    assert world.state() == before

@@ -10,7 +10,7 @@ REF = "20200101000000-abcdefg"
 
 def replaced(text, old, new, *, every=True, spare=False):
     replacer = s.Replacer([(old, new, every)], whole_word=False, spare=spare)
-    return replacer.edited_view(s.parse_markdown(text))
+    return s.body_view(s.parse_markdown(replacer.edited_view(s.parse_markdown(text))))
 
 
 @pytest.mark.parametrize("spare", [False, True], ids=["replace_all", "recursive"])
@@ -29,8 +29,12 @@ def replaced(text, old, new, *, every=True, spare=False):
         ("> [!NOTE]\n> text", "NOTE", "MEMO"),
         ("- [x] done", "x", "y"),
         (f'(({REF} "anchor"))', '"', "”"),
+        (f"[l](http://x.y) ![i](assets/a.png) (({REF} 'a'))", "(", "（"),
+        (f"[l](http://x.y) ![i](assets/a.png) (({REF} 'a'))", ")", "）"),
+        ("a #tag# b", "#", "no. "),
+        ("## Head\n\n- a\n- b", "\n", " "),
     ],
-    ids=range(12),
+    ids=range(16),
 )
 def test_replacing_each_match_in_prose_leaves_markup_alone(markup, old, new, spare):
     assert replaced(f"v{old}w\n\n{markup}", old, new, spare=spare) == f"v{new}w\n\n{markup}"
@@ -105,3 +109,43 @@ def test_find_replace_sees_a_paragraph_whole_and_spares_addresses(world, mcp, gi
 def test_a_group_in_the_style_of_sed_is_refused():
     with pytest.raises(s.Failure, match=r"written \$1"):
         s.regex_edits(r"(\w+) (\w+)", r"\2 \1", ["John Smith"])
+
+
+@pytest.mark.parametrize("mode", [{"every": False}, {}, {"spare": True}], ids=["once", "replace_all", "recursive"])
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [("a **very good** b", "a  **good** b"), ("a *good very* b", "a *good*  b"), ("a ~~very~~, b", "a , b")],
+    ids=range(3),
+)
+def test_a_mark_outlives_the_loss_of_its_first_or_last_word(text, expected, mode):
+    assert replaced(text, "very", "", **mode) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "old", "new", "expected"),
+    [
+        ("5USD-10USD", "USD", "$", r"5\$-10\$"),
+        ("— said he", "—", "-", r"\- said he"),
+        ("• item", "• ", "- ", "- item"),
+        ("see Acme", "Acme", "**Acme**", "see **Acme**"),
+        ("![a chart](assets/a.png)", "chart", "plot (1)", "![a plot (1)](assets/a.png)"),
+    ],
+    ids=range(5),
+)
+def test_a_recursive_replace_makes_markup_only_of_what_is_markup_by_itself(text, old, new, expected):
+    assert replaced(text, old, new, spare=True) == expected
+
+
+def regex_replaced(text, pattern, new):
+    spans = s.parse_inline(text)
+    whole = "".join(span.text for span in spans)
+    (edits,) = s.regex_edits(pattern, new, [whole])
+    return s.view(s.Block("p", spans=s.edited_spans(spans, edits, [False] * len(whole))))
+
+
+def test_a_group_keeps_its_links_or_the_edit_is_refused():
+    rest = f'see (({REF} "spec")) and [plan](http://x.y) #work#'
+    assert regex_replaced(f"TODO: {rest}", "^TODO: (.*)$", "DONE: $1") == f"DONE: {rest}"
+    assert regex_replaced("[plan](http://x.y)", "$", ".") == "[plan](http://x.y)."
+    with pytest.raises(s.Failure, match="would lose its link"):
+        regex_replaced("[a](http://x.y), b c d", r"(\w), (.*)", "$2, $1")

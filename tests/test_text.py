@@ -168,8 +168,9 @@ def test_text_past_a_limit_is_refused(text):
         ("tags: null\nup: [[Parent]]", {"tags": [], "up": ["[[Parent]]"]}, ""),
         ("作者: 张三\ntags: a\nnested:\n  key: value", {"tags": ["a"]}, "作者: 张三\nnested:\n  key: value"),
         ("text: |\n  one\n  two", {}, "text: |\n  one\n  two"),
+        ("# a remark\nmy key: 'it''s'\nmy_key: 2", {"my-key": ["it's"]}, "my_key: 2"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_front_matter_becomes_fields_and_what_cannot_stays_as_code(yaml, fields, kept):
     assert s.split_front_matter(f"---\n{yaml}\n---\nbody") == (fields, (kept and f"```yaml\n{kept}\n```\n\n") + "body")
@@ -212,7 +213,14 @@ def test_escapes_at_line_ends_and_starts_change_no_text(block):
 
 
 @pytest.mark.parametrize(
-    "text", ["https://x.io/pkg/__init__.py", "see https://x.io/?a==b&c==d#/e#f", "http://x.io/~a~/$b$/c"], ids=range(3)
+    "text",
+    [
+        "https://x.io/pkg/__init__.py",
+        "see https://x.io/?a==b&c==d#/e#f",
+        "http://x.io/~a~/$b$/c",
+        "www.a.com/中文/__x__/y",
+    ],
+    ids=range(4),
 )
 def test_a_bare_address_holds_no_marks(text):
     assert s.parse_inline(text) == [s.Span(text)]
