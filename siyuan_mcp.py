@@ -31,7 +31,7 @@ import sys
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, BinaryIO, Callable, Literal, NamedTuple, TypeVar
 
 if TYPE_CHECKING:
@@ -625,6 +625,17 @@ def with_edits(text: str, edits: Sequence[Range]) -> str:
     return "".join(text[at:start] + new for at, (start, _, new) in zip(starts, edits)) + text[starts[-1] :]
 
 
+def shifted(places: Iterable[int], edits: Sequence[Range]) -> list[int]:
+    """Where rising places in a text are after some edits. One within an edit goes to its start."""
+    moved, pending, shift = [], deque(edits), 0
+    for at in places:
+        while pending and pending[0][1] <= at:
+            start, end, new = pending.popleft()
+            shift += len(new) - (end - start)
+        moved.append(shift + (min(at, pending[0][0]) if pending else at))
+    return moved
+
+
 def narrowed_edit(text: str, edit: Range) -> list[Range]:
     """An edit as smaller ones, which leave alone the words that it would only put back."""
     start, end, new = edit
@@ -744,6 +755,7 @@ MEDIA = frozenset({"iframe", "widget", "video", "audio"})
 COMPLEX = MEDIA | {"av", "query_embed", "html", "custom", "conflict"}
 # The kernel keeps these up itself, so they are neither compared nor restored.
 KERNEL_ATTRS = frozenset({"id", "ID", "type", "title", "updated", "refcount", "av-names", "custom-avs", "colgroup"})
+NOTHING = "&#x000200b;"  # is parsed as no text, and keeps the signs around it apart; nobody would type it so
 OBJECT = "\ufffc"  # stands for an image in a run of text
 
 
@@ -762,7 +774,7 @@ class Span(NamedTuple):
 
 
 def pairs_of(attrs: Mapping[str, str]) -> tuple[tuple[str, str], ...]:
-    return tuple(sorted(pair for pair in attrs.items() if pair[1]))
+    return tuple(sorted(pair for pair in attrs.items() if pair[1])) if attrs else ()
 
 
 class Block:
@@ -955,7 +967,8 @@ def stored_text(text: str) -> str:
 
 
 def node_attrs(node: Data) -> dict[str, str]:
-    return {name: stored_text(value) for name, value in node.get("Properties", {}).items() if name != "id"}
+    stored = node.get("Properties")
+    return {name: stored_text(value) for name, value in stored.items() if name != "id"} if stored else {}
 
 
 def node_part(node: Data, kind: str, field: str = "Data") -> Any:
@@ -1064,7 +1077,8 @@ def span_from_node(node: Data) -> Span:
     kind = node["Type"]
     attrs = node_attrs(node)
     if kind == "NodeTextMark":
-        attrs.update((name, stored_text(node[field])) for field, name in MARK_FIELDS.items() if field in node)
+        for field in MARK_FIELDS.keys() & node.keys():
+            attrs[MARK_FIELDS[field]] = stored_text(node[field])
         text = node.get("TextMarkInlineMathContent") or node.get("TextMarkTextContent", "")
         return Span(stored_text(text), tuple(node.get("TextMarkType", "").split()), pairs_of(attrs))
     if kind == "NodeImage":
@@ -1117,6 +1131,7 @@ INLINE = rf"""(?xs)(?=[\\`$(\[\]!<\#&{{*_~=^:.])(?:
   | (?P<open>\[) | (?P<close>\](?-x:{LINK_TARGET})?)
   | <(?P<url>(?:https?|siyuan|mailto):[^\s<>]+)>
   | (?P<bare>(?:(?<=http)://|(?<=https)://|(?<=www)\.)(?:{URL_CHARACTER}){{0,2000}}[A-Za-z0-9/])
+  | (?P<textmark>(?P<opening><span\ (?=[^<>]*data-type=)[^<>]*>)(?P<words>[^<]*)</span>)
   | (?P<element></?(?:u|kbd|sup|sub|strong|b|em|i|s|del|mark|code)>|<span\ [^<>]*>|</span>)
   | (?<![A-Za-z0-9/\#])\#(?P<tag>[^\s\#`*<\[\]\\](?:[^\#\n`*<\[\]\\]*[^\s\#`*<\[\]\\])?)\#(?![A-Za-z0-9])
   | (?P<entity>&\#?\w{{1,32}};)
@@ -1156,7 +1171,8 @@ def link_target(text: str) -> tuple[str, str]:
 
 
 def without_escapes(text: str) -> str:
-    return rx(r"\\([!-/:-@\[-`{-~])|&(?:amp|#[0-9]{1,7});").sub(lambda found: found[1] or unescape(found[0]), text)
+    escapes = rx(r"\\([!-/:-@\[-`{-~])|&(?:amp|#[0-9]{1,7});")
+    return escapes.sub(lambda found: found[1] or unescape(found[0]), text.replace(NOTHING, ""))
 
 
 def with_escapes(text: str, signs: str) -> str:
@@ -1190,14 +1206,16 @@ class InlineParser:
         return merge_spans(self.marked_pieces())
 
     def atom(self, match: re.Match[str]) -> Span | None:
-        kind, text = match.lastgroup, match[0]
-        if kind in ("run", "open", "close", "element", "style"):
+        kind, text = match.lastgroup, match[0].replace(NOTHING, "")
+        if kind in ("run", "open", "close", "textmark", "element", "style"):
             return None
         if kind == "code":
             code = text[len(match["ticks"]) : -len(match["ticks"])]
-            return Span(code[1:-1] if code[0] == code[-1] == " " and code.strip() else code, ("code",))
+            return Span(code[1:-1] if code[:1] == code[-1:] == " " and code.strip() else code, ("code",))
         if kind == "ref":
-            return reference(match["target"], unescape(match["anchor"] or ""), follows=match["quote"] != '"')
+            return reference(
+                match["target"], unescape((match["anchor"] or "").replace(NOTHING, "")), follows=match["quote"] != '"'
+            )
         if kind == "wiki":
             path, _, anchor = match["wiki"].partition("|")
             return reference(path.strip(), anchor.strip(), follows=not anchor.strip())
@@ -1230,10 +1248,9 @@ class InlineParser:
 
     def on_run(self, match: re.Match[str]) -> None:
         run, char = match[0], match[0][0]
-        before, after = (
-            self.text[match.start() - 1 : match.start()] or " ",
-            self.text[match.end() : match.end() + 1] or " ",
-        )
+        start, end = match.span()
+        before = "a" if self.text.endswith(NOTHING, 0, start) else self.text[start - 1 : start] or " "
+        after = self.text[end : end + 1] or " "
         opens, closes = not after.isspace(), not before.isspace()
         if char == "_":
             opens, closes = opens and not before.isalnum(), closes and not after.isalnum()
@@ -1264,12 +1281,21 @@ class InlineParser:
             self.pieces.append(Span(address))
         return self.close(start, Span("", ("a",), pairs_of({"data-href": address, "data-title": title})))
 
+    def on_textmark(self, match: re.Match[str]) -> None:
+        """SiYuan's own form of a mark, in which the text is HTML and not Markdown."""
+        self.literal(match["opening"], "span")
+        self.pieces.append(Span(unescape(match["words"]).replace(ZERO_WIDTH, "")))
+        self.close_element("span")
+
     def on_element(self, match: re.Match[str]) -> None:
         name = match[0].strip("</>").split()[0]
         if match[0][1] != "/":
             return self.literal(match[0], name)
         if not self.openers.get(name):
             return self.literal(match[0])
+        return self.close_element(name)
+
+    def close_element(self, name: str) -> None:
         start = self.openers[name].pop()
         attrs = tag_attrs(self.pieces[start].text[len(name) + 1 :])
         marks = attrs.get("data-type", "text").split() if name == "span" else [TAG_MARKS.get(name, name)]
@@ -1380,10 +1406,10 @@ def inline_view(spans: Sequence[Span], breaks: str) -> str:
         return rx(breaks).sub(lambda found: "<br>" * len(found[0]), lines)
 
     if plainly_safe(spans):
-        return finished(render_marks(spans, str))
+        return finished("".join(map(render_lone, spans)))
     visible = trimmed(merge_spans(hoist_spaces(merge_spans(map(shown, spans)))))
     if plainly_safe(visible):
-        return finished(render_marks(visible, str))
+        return finished("".join(map(render_lone, visible)))
     wanted = signature(Block("p", spans=visible))
     for attempt in (finished(render_marks(visible, as_text)) for as_text in (str, escape_markdown)):
         if signature(Block("p", spans=[shown(span) for span in parse_inline(attempt)])) == wanted:
@@ -1429,13 +1455,22 @@ def render_marks(spans: Sequence[Span], as_text: Callable[[str], str]) -> str:
             continue
         mark, end = max(((mark, mark_end(spans, at, mark)) for mark in marks), key=lambda reach: reach[1])
         inner = [each._replace(marks=tuple(m for m in each.marks if m != mark)) for each in spans[at:end]]
-        text = render_marks(inner, as_text)
-        if mark == "a":
-            parts.append(f"[{text}]{render_target(span.get('data-href'), span.get('data-title'))}")
-        else:
-            parts.append(DELIMITERS.get(mark, f"<{mark}>") + text + DELIMITERS.get(mark, f"</{mark}>"))
+        parts.append(wrapped(render_marks(inner, as_text), mark, span))
         at = end
     return "".join(parts)
+
+
+def wrapped(text: str, mark: str, span: Span) -> str:
+    if mark == "a":
+        return f"[{text}]{render_target(span.get('data-href'), span.get('data-title'))}"
+    return DELIMITERS[mark] + text + DELIMITERS[mark] if mark in DELIMITERS else f"<{mark}>{text}</{mark}>"
+
+
+def render_lone(span: Span) -> str:
+    """A span of those that are plainly safe: it has one mark at most, and shares it with no neighbour."""
+    if not span.marks:
+        return span.text
+    return wrapped(span.text, span.marks[0], span) if span.marks[0] in WRAPPING_MARKS else render_atom(span)
 
 
 def mark_end(spans: Sequence[Span], start: int, mark: str) -> int:
@@ -1477,8 +1512,8 @@ def render_atom(span: Span) -> str:
 def span_as_html(span: Span) -> str:
     if not span.marks or "img" in span.marks:
         return render_atom(span) if span.marks else escape_markdown(span.text)
-    attrs = html_attrs({"data-type": " ".join(span.marks), **dict(span.attrs)}).replace("\n", "&#10;")
-    return f"<span{attrs}>{escape_markdown(span.text)}</span>"
+    attrs = html_attrs({"data-type": " ".join(span.marks), **dict(span.attrs)})
+    return f"<span{attrs}>{escape(span.text)}</span>".replace("\n", "&#10;")
 
 
 def html_attrs(attrs: Mapping[str, str]) -> str:
@@ -1920,7 +1955,7 @@ def split_front_matter(text: str) -> tuple[dict[str, list[str]], str]:
 
 def yaml_values(text: str) -> list[str] | None:
     """The items of a plain value or of a list of them, or None for anything richer."""
-    quoted = r""""[^"]*"|'(?:[^']|'')*'"""
+    quoted = r"""(?<![^\s\[,])(?:"(?:[^"\\]|\\.)*"|'(?:[^']|'')*')"""
     first, *rest = (rx(rf"({quoted})|(?<!\S)#\s.*").sub(r"\1", line).strip() for line in text.split("\n"))
     rest = [line for line in rest if line]
     if rest:
@@ -1934,14 +1969,18 @@ def yaml_values(text: str) -> list[str] | None:
     else:
         items = [first]
     values = (item.strip() for item in items if item.strip() not in ("", "null", "~"))
-    return [value[1:-1].replace(value[0] * 2, value[0]) if rx(quoted).fullmatch(value) else value for value in values]
+    return [yaml_unquoted(value) if rx(quoted).fullmatch(value) else value for value in values]
+
+
+def yaml_unquoted(text: str) -> str:
+    return text[1:-1].replace("''", "'") if text[0] == "'" else rx(r'\\(["\\])').sub(r"\1", text[1:-1])
 
 
 # ---- Replacing text in the view --------------------------------------------------------------------------------------
 # A mask is as long as its text. It has a space for each character of prose, and for any other a letter from MASKS.
 
 MASKS = {"x": "complex", "c": "code", "m": "math", "u": "urls", "t": "tags", "r": "references", "k": "markup"}
-NOTHING = "&#8203;"  # parsed as no text at all
+LITERAL = "\t"  # masks new prose that must not become markup with what stands around it
 LINE_MARKUP = (
     r"(?m)^(?:[ >]|(?:[-*]|[0-9]+[.)]|\[.\]|#{1,6})(?= |$)|\[![^\s\]]+\])*"
     r"(?:(?:---|\{\{\{\w*|\}\}\}|\|[-:| ]+\|)$)?"
@@ -1962,7 +2001,8 @@ def markup_ranges(block: Block, text: str) -> Iterator[Range]:
     """All else in a block's view that is not prose. Where ranges overlap, the earlier one counts."""
     for match in rx(INLINE).finditer(text):
         yield from token_ranges(match)
-    for match in rx(WEB_ADDRESS).finditer(text):
+    outside_links = rx(rf"\]{LINK_TARGET}").sub(lambda target: " " * len(target[0]), text)
+    for match in rx(WEB_ADDRESS).finditer(outside_links):
         yield (*match.span(), "u")
     has_table = any(each.kind == "t" for each in walk([block]))
     structure = LINE_MARKUP + (r"| ?(?<!\\)\| ?" if has_table else "") + (r"|\n" if block.kind != "p" else "")
@@ -1978,6 +2018,10 @@ def token_ranges(match: re.Match[str]) -> list[Range]:
         return [(start, start + 2, "k"), *enclosed(match.end("alt"), end, 2, 1, "u")]
     if kind == "ref" and match["quote"]:  # a fixed anchor is prose
         return enclosed(start, end, match.start("anchor") - start, 3, " " if match["quote"] == '"' else "r")
+    if kind == "annotation":
+        return [(start, end, "r")]
+    if kind == "textmark":
+        return enclosed(start, end, match.start("words") - start, len("</span>"), " ")
     ticks = len(match["ticks"] or "")
     signs = {"code": (ticks, ticks, "c"), "math": (1, 1, "m"), "tag": (1, 1, "t"), "close": (2, 1, "u")}
     return enclosed(start, end, *signs[kind]) if kind in signs else []
@@ -1991,6 +2035,7 @@ def enclosed(start: int, end: int, opening: int, closing: int, letter: str) -> l
 def mask_of(block: Block, text: str, *, thorough: bool) -> str:
     """Unless it is thorough, only raw blocks and the IDs in references are marked."""
     ranges = list(raw_ranges(block, text)) if block.kind != "p" else []
+    text = with_edits(text, [(start, end, "x" * (end - start)) for start, end, _ in ranges])  # they hold no markup
     ranges += [(*match.span(1), "r") for match in rx(rf"\(\(({ID})").finditer(text)] if "((" in text else []
     ranges += markup_ranges(block, text) if thorough else ()
     if not ranges:
@@ -2001,10 +2046,9 @@ def mask_of(block: Block, text: str, *, thorough: bool) -> str:
     return "".join(mask)
 
 
-def as_literal(text: str) -> str:
-    """Text that is no Markdown by itself, spelt so that it cannot become any with what stands around it."""
-    is_markup = "\n" in text or parse_inline(text) != [Span(text)] or (" " in text and rx(BLOCK_START).match(text))
-    return text if is_markup else rx(r"[!-/:-@\[-`{-~]|^[0-9]").sub(lambda sign: f"&#{ord(sign[0])};", text)
+def is_literal(text: str) -> bool:
+    """Whether text is no Markdown by itself."""
+    return not ("\n" in text or parse_inline(text) != [Span(text)] or (" " in text and rx(BLOCK_START).match(text)))
 
 
 class Replacer:
@@ -2019,6 +2063,7 @@ class Replacer:
         self.replaced = 0
         self.skipped: Counter[str] = Counter()
         self.text = self.mask = ""
+        self.seams: list[int] = []  # where new prose meets what was there
 
     def pattern(self, old: str) -> re.Pattern[str]:
         letter = r"[^\W\u2e80-\U0003ffff]"  # Chinese has no gaps between words
@@ -2032,12 +2077,14 @@ class Replacer:
 
     def edited_view(self, blocks: Sequence[Block]) -> str:
         parts = [part for part in zip(blocks, views(blocks)) if part[1]]
-        thorough = any(every or new.strip() != new or not new for _, new, every in self.edits)
-        self.text = "\n\n".join(text for _, text in parts)
-        self.mask = "kk".join(mask_of(block, text, thorough=thorough) for block, text in parts)
+        met = rx("|".join(self.pattern(line).pattern for old, _, _ in self.edits for line in old.split("\n") if line))
+        self.text, self.seams = "\n\n".join(text for _, text in parts), []
+        self.mask = "kk".join(
+            mask_of(block, text, thorough=bool(met.search(text.replace("\xa0", " ")))) for block, text in parts
+        )
         for old, new, every in self.edits:
             self.put(new, self.chosen(old, every), every)
-        return self.text
+        return self.spelt()
 
     def chosen(self, old: str, every: bool) -> list[tuple[int, int]]:
         found = [match.span() for match in self.pattern(old).finditer(self.text.replace("\xa0", " "))]
@@ -2056,8 +2103,8 @@ class Replacer:
         letters = self.mask[start:end]
         if "x" in letters:
             return "x"
-        if self.spare and letters.strip(" k"):
-            return letters.strip(" k")[0]
+        if self.spare and letters.strip(f" k{LITERAL}"):
+            return letters.strip(f" k{LITERAL}")[0]
         if not letters.strip("r") and rx(r"[0-9a-z-]{1,21}").fullmatch(self.text, start, end):  # a part of an ID
             return "r" if rx(ID).search(self.text, max(0, start - 21), end + 21) else ""
         breaks_markup = not letters.strip("k") or self.is_within_markup(start) or self.is_within_markup(end)
@@ -2069,22 +2116,23 @@ class Replacer:
     def put(self, new: str, spans: Sequence[tuple[int, int]], every: bool) -> None:
         if len(self.text) + len(spans) * len(new) > MAX_MESSAGE_BYTES:
             raise Failure(f"The note would grow past {MAX_MESSAGE_BYTES // MIB} MiB.")
-        texts, masks, at = [], [], 0
-        prose = as_literal(new) if self.spare else new
-        for start, end in spans:
-            if self.mask[start:end].isspace():
-                fitted = self.fitted_to_prose(prose, start, end, every)
-            else:
-                fitted = self.fitted_to_code(new, start, end) if "\n" in new else new
-            texts += [self.text[at:start], fitted]
-            masks += [self.mask[at:start], " " * len(fitted)]
-            at = end
-        self.text, self.mask = "".join([*texts, self.text[at:]]), "".join([*masks, self.mask[at:]])
+        letter = LITERAL if self.spare and is_literal(new) else " "
+        in_prose = [self.mask[start:end].isspace() for start, end in spans]
+        edits = [
+            (start, end, self.fitted_to_cell(new, start) if prose and every else self.fitted_to_code(new, start, end))
+            for (start, end), prose in zip(spans, in_prose)
+        ]
+        seams = [at for (start, end, _), prose in zip(edits, in_prose) if prose for at in (start, end)]
+        self.seams = shifted(sorted([*self.seams, *seams]), edits)
+        letters = (letter if prose and edit[2] == new else " " for edit, prose in zip(edits, in_prose))
+        masks = [(start, end, each * len(text)) for (start, end, text), each in zip(edits, letters)]
+        self.text, self.mask = with_edits(self.text, edits), with_edits(self.mask, masks)
         self.replaced += len(spans)
 
     def fitted_to_code(self, new: str, start: int, end: int) -> str:
         """New lines get the margin of the nested code block in which the old text stands, unless they have it."""
-        if not self.mask[start] == self.mask[end - 1] in ("c", "m") or rx(r"```|\$\$").search(self.text, start, end):
+        in_code = self.mask[start] == self.mask[end - 1] in ("c", "m")
+        if "\n" not in new or not in_code or rx(r"```|\$\$").search(self.text, start, end):
             return new
         line = self.text.rfind("\n", 0, start) + 1
         margin = self.text[line : self.mask.index(self.mask[start], line)]
@@ -2092,13 +2140,30 @@ class Replacer:
             return new
         return new.replace("\n", "\n" + margin)
 
-    def fitted_to_prose(self, new: str, start: int, end: int, every: bool) -> str:
-        """New text as it must be spelt to leave the cell, and the marks around it, as they are."""
-        if every and rx(r"[|\n]").search(new) and rx(r"[ >]*\| ").match(self.text, self.text.rfind("\n", 0, start) + 1):
-            new = rx(r"(?<!\\)\|").sub(r"\\|", new).replace("\n", "<br>")
-        # A mark neither opens before a space nor closes after one, so something unseen is put between.
-        before, after = (self.mask[at : at + 1] == "k" and self.text[at] in "*~=" for at in (start - 1, end))
-        return NOTHING * (before and not new[:1].strip()) + new + NOTHING * (after and not new[-1:].strip())
+    def fitted_to_cell(self, new: str, at: int) -> str:
+        if rx(r"[|\n]").search(new) and rx(r"[ >]*\| ").match(self.text, self.text.rfind("\n", 0, at) + 1):
+            return rx(r"(?<!\\)\|").sub(r"\\|", new).replace("\n", "<br>")
+        return new
+
+    def spelt(self) -> str:
+        """The edited text as it is to be parsed. This comes last, so that no edit can match what it adds."""
+        edits = [(at, at, NOTHING) for at, n in Counter(self.seams).items() if self.needs_parting(at, deletion=n > 1)]
+        for run in rx(f"{LITERAL}+").finditer(self.mask):
+            signs = rx(r"[!-/:-@\[-`{-~]|(?<![^\s])[0-9]").finditer(self.text, *run.span())
+            edits += [(*sign.span(), f"&#{ord(sign[0])};") for sign in signs]
+        return with_edits(self.text, sorted(edits))
+
+    def needs_parting(self, at: int, *, deletion: bool) -> bool:
+        """Whether the signs on both sides of a seam would now be read as something else."""
+        before, after = self.text[at - 1 : at], self.text[at : at + 1]
+        left = before if self.mask[at - 1 : at] == "k" else ""
+        right = after if self.mask[at : at + 1] == "k" else ""
+        if left.strip("`#$") != left or right.strip("`#$") != right or (before, right) == ("!", "["):
+            return bool(before.strip() and after.strip())
+        if left.strip("*~=") != left or right.strip("*~=") != right:  # a mark cannot begin or end at a space
+            return not (before if right else after).isalnum()
+        begins_line = deletion and (before in ("", "\n") or left == " ")
+        return self.spare and begins_line and bool(rx(BLOCK_START).match(self.text[at : at + 80].partition("\n")[0]))
 
     @staticmethod
     def complaint(old: str, text: str, free: Sequence[tuple[int, int]], skipped: bool) -> str:
@@ -4376,6 +4441,8 @@ class Draft(Workspace):
         self.risks: list[str] = []
         self.touched: dict[Place, None] = {}
         self.new_notebooks: dict[str, Data] = {}
+        self.absent_targets: dict[str, str] = {}  # IDs that restored references lead to, with their anchors
+        self.echoes = False  # whether the kernel will change the other side of a relation, which is not planned
         self.cards: set[str] = set()  # new blocks that an effect will make flashcards of
 
     def start_over(self) -> None:
@@ -4575,6 +4642,18 @@ class Draft(Workspace):
         for place in self.holders(id) or [Place()]:
             self.require(place, level)
 
+    def require_bound(self, rows: Iterable[Data]) -> None:
+        """A row has the level of the block that it is bound to."""
+        for id in unique(row[BOUND] for row in rows if BOUND in row) if self.policy.lowest < DELETE else ():
+            self.require_block(id)
+
+    def require_far_rows(self, id: str, rows: Iterable[str]) -> None:
+        """For the rows on the other side of a two-way relation, which the kernel changes too."""
+        database = self.database(id) if self.policy.lowest < DELETE else None
+        if database:
+            self.require_database(id)
+            self.require_bound(database.rows.get(row, {}) for row in sorted(rows))
+
     def check_reach(self, changes: Sequence[Change]) -> None:
         """A new reference, database block or asset link must not draw something hidden into a visible note."""
         pattern = rx(rf'"data-id":"({ID})"|"kind":"av"(?:,"sub":"\w*")?,"text":"({ID})"|(assets/[^"\\?#]+)')
@@ -4659,13 +4738,19 @@ class Draft(Workspace):
         text = span.text if span.text != OBJECT else self.anchor_text(place)
         return span._replace(text=text).having({"data-id": place.block_id})
 
-    def mend_references(self) -> None:
+    def mend_references(self, *, restoring: bool) -> None:
         """(kernel: in any block that it is sent, it erases the references whose targets it cannot find)
 
-        A new one becomes a link, which keeps the ID. One that a block has already is not put at risk.
+        A new one becomes a link, which keeps the ID. One that a block has already is not put at risk. One that an undo
+        brings back stays a reference, since the next undo may bring its target back.
         """
         sent = list(self.blocks_to_send())
         missing = self.missing_ids(targets(block for _, _, block in sent))
+        if restoring and missing:
+            spans = (span for _, _, block in sent for each in walk([block]) for span in each.spans)
+            absent = missing - {block.id for block in self.lost_blocks()}
+            self.absent_targets = {span.get("data-id"): span.text for span in spans if span.get("data-id") in absent}
+            missing -= absent
         if not missing:
             return
         for note, old, block in sent:
@@ -4828,18 +4913,18 @@ class Draft(Workspace):
             self.require_unpinned(notebook)
         self.confs[notebook.box, name] = value
 
-    def set_rows(self, database: Database, rows: Mapping[str, Data]) -> None:
-        self.require_database(database.id)
+    def set_rows(self, database: Database, rows: Mapping[str, Data], lost: Collection[str] = ()) -> None:
+        """`lost` are the blocks that the plan removes, and so has checked already."""
         changed = [id for id in {**database.rows, **rows} if database.rows.get(id) != rows.get(id)]
-        versions = [row for id in changed for row in (database.rows.get(id), rows.get(id)) if row]
-        if self.policy.lowest < DELETE:
-            for id in unique(row[BOUND] for row in versions if BOUND in row):
-                self.require_block(id)
-            for key, other in database.two_way.items():
-                if any(key in row for row in versions):
-                    self.require_database(other)
-        pairs = ((database.rows.get(id, {}), rows.get(id, {})) for id in changed)
-        written = ((key, cell) for old, new in pairs for key, cell in new.items() if cell != old.get(key))
+        self.require_database(database.id, DELETE if any(id not in rows for id in changed) else NONE)
+        versions = [(database.rows.get(id, {}), rows.get(id, {})) for id in changed]
+        self.require_bound(row for pair in versions for row in pair if row.get(BOUND) not in lost)
+        for key, other in database.two_way.items():
+            relinked = {id for old, new in versions for id in {*old.get(key, ())} ^ {*new.get(key, ())}}
+            if relinked:
+                self.require_far_rows(other, relinked)
+                self.echoes = True
+        written = ((key, cell) for old, new in versions for key, cell in new.items() if cell != old.get(key))
         self.tables[database.id] = database._replace(rows=rows).with_options(written)
 
     def effect(self, summary: str, run: Callable[[], Any], done: Callable[[], Any] | None = None) -> None:
@@ -4900,8 +4985,9 @@ class Draft(Workspace):
         for database in filter(None, map(self.database, unique(id for ids in lost.values() for id in ids.split(",")))):
             rows = {id: row for id, row in database.rows.items() if row.get(BOUND) not in lost}
             if len(rows) < len(database.rows):
-                self.require_database(database.id)
-                self.tables[database.id] = database._replace(rows=rows)
+                self.set_rows(database, rows, lost)
+                gone = count_of(len(database.rows) - len(rows), "row")
+                self.warn(f"The blocks that go take {gone} of the database {database.name} with them.")
 
     def preview(self, changes: Sequence[Change]) -> str:
         lines: dict[str, list[str]] = {}
@@ -5222,7 +5308,7 @@ class Writer:
             operations.carry(self.kernel.existing(targets(root for _, root in pairs)))
         transactions = operations.transactions()
         if transactions:
-            self.kernel.transact(*transactions)
+            self.kernel.transact(*self.with_targets(transactions, next(iter(new), "")))
         # (kernel: an insert drops some attributes, and a transaction does not show others to open editors)
         fixes = []
         for id, root in new.items():
@@ -5231,6 +5317,15 @@ class Writer:
             self.kernel.write("attr/batchSetBlockAttrs", blockAttrs=fixes)
         if len(pairs) > 1:
             self.reindex_citations(new)
+
+    def with_targets(self, transactions: list[list[Data]], note: str) -> list[list[Data]]:
+        """Lend each absent target's ID to a paragraph while the references to it are written."""
+        stand_ins = [Block("p", spans=[Span(text)], id=id) for id, text in self.draft.absent_targets.items()]
+        lend = [
+            {"action": "appendInsert", "id": each.id, "parentID": note, "data": block_dom(each, timestamp())}
+            for each in stand_ins
+        ]
+        return [lend, *transactions, [{"action": "delete", "id": each.id} for each in stand_ins]]
 
     def without_unbound(self, root: Block) -> Block:
         """A block lists its databases, and would get back one that it has just left if it were sent as it was read."""
@@ -5486,6 +5581,8 @@ def present_value(draft: Draft, change: Change) -> Any:
 
 def essence(draft: Draft, change: Change, value: Any) -> Any:
     """The part of a value by which two are told apart."""
+    if change.kind == "cell":
+        return comparable_cell(draft, change.owner, change.key.split()[1], value)
     if value is None or change.kind not in ("note", "block", "content", "position", "row"):
         return value or None if change.kind == "rank" else value
     if change.kind == "content":
@@ -5497,8 +5594,15 @@ def essence(draft: Draft, change: Change, value: Any) -> Any:
     if change.kind == "row":  # a bound row's title follows its block
         database = draft.database(change.owner)
         follows = database.primary if database and BOUND in value["cells"] else ""
-        return {key: cell for key, cell in value["cells"].items() if key != follows}
+        cells = (pair for pair in value["cells"].items() if pair[0] != follows)
+        return {key: comparable_cell(draft, change.owner, key, cell) for key, cell in cells}
     return pick(value, "parent title previous")
+
+
+def comparable_cell(draft: Draft, id: str, key: str, cell: Any) -> Any:
+    """(kernel: on the other side of a relation, it puts a link that returns last)"""
+    database = draft.database(id) if isinstance(cell, list) and len(cell) > 1 else None
+    return sorted(cell) if database and key in database.two_way else cell
 
 
 def state_of(draft: Draft, change: Change) -> str:
@@ -5577,7 +5681,7 @@ def revert_places(draft: Draft, changes: Sequence[Change]) -> None:
         elif kind == "conf":
             draft.set_conf(found_place(draft, owner), key, before)
         elif kind == "rank":
-            draft.require(found_place(draft, owner))
+            draft.require(found_place(draft, owner).parent)
             draft.ranks[owner] = before or 0
 
 
@@ -6280,7 +6384,7 @@ class Call(Draft):
 
     def planned(self) -> list[Change]:
         """The changes so far, with the checks that concern them as a whole."""
-        self.mend_references()
+        self.mend_references(restoring=bool(self.undoes))
         if self.tables and any(map(self.is_encrypted, self.touched)):
             raise Failure("A database cannot be used with an encrypted notebook here: it would be stored in the clear.")
         if self.undoes:
@@ -6380,9 +6484,9 @@ class Mascot:
             )
             self.unsaved = 0
 
-    def try_to_save(self) -> None:
+    def try_to_save(self, at_least: int = 1) -> None:
         with contextlib.suppress(Failure):  # coins never fail a call
-            if self.unsaved:
+            if self.unsaved >= at_least:
                 self.save()
 
 
@@ -6600,7 +6704,7 @@ class Service:
                 self.plans.pop(token)
             raise
         self.plans.pop(token)
-        self.mascot.try_to_save()
+        self.mascot.try_to_save(at_least=20)  # a save costs as much as the rest of a small write's own work
         return self.reply(call, {**data, **commit.results, "undo": commit.undo or None}, continues=False)
 
     def close(self) -> None:
@@ -6679,6 +6783,7 @@ TOOLS = {
     "system": "The workspace at a glance; SiYuan's state.",
     "mascot": "A cat that earns a coin for each call.",
 }
+MANUAL_ORDER = 6  # a notebook's sortMode
 BY_PATH = {"id": "notebook path"}
 IN_NOTEBOOK = {"path": "notebook path"}
 LEAVES = ("h", "p", "c", "m", "t")
@@ -7003,25 +7108,32 @@ def fs_search(
 
     hits = " UNION ALL ".join(
         f"SELECT DISTINCT {ROW}, {body} AS body FROM blocks b WHERE {scope_sql(ws, path)} AND {condition}"
-        for body, condition in searched_texts(matches, markers=bool(rx(r"^\W|[0-9]\\?[.)]|\] ").search(query)))
+        for body, condition in searched_texts(matches, query)
     )
     lines = r"""json_each('['||replace(replace(json_quote(body),'\\','\u005c'),'\n','","')||']')"""
     columns = "root_id, box, hit.path AS path, hpath, value AS line, hit.type IN ('c', 'm') AS raw"
     found = f"SELECT {columns} FROM ({hits}) hit, {lines} WHERE {matches('value')}"
     result = index_page(ws, f"{found} ORDER BY box, hpath", page, page_size, "matches")
     for row in result["matches"]:
-        line = row["line"] if row.pop("raw") else unescape(rx(ATTRIBUTE_LIST).sub("", row["line"]))
+        line = row["line"] if row.pop("raw") else as_read(row["line"])
         row["line"] = shorten(line.replace(ZERO_WIDTH, ""), 300, line.casefold().find(query.casefold()))
     return result
 
 
-def searched_texts(matches: Callable[[str], str], *, markers: bool) -> Iterator[tuple[str, str]]:
+def as_read(line: str) -> str:
+    """A line of the index without the styles and entities that fs read does not show. Code is as it was typed."""
+    parts = rx(rf"(`[^`]*`)|{ATTRIBUTE_LIST}|(&#?\w+;)|</?span\b[^<>]*>")
+    return parts.sub(lambda found: found[1] or unescape(found[3] or ""), line)
+
+
+def searched_texts(matches: Callable[[str], str], query: str) -> Iterator[tuple[str, str]]:
     """SQL for each kind of text that may hold a match, with the condition for its block."""
-    in_leaf = f"({matches('content')} OR {matches('markdown')} AND NOT instr(markdown,'{{: '))"
+    unstyled = "1" if rx(r"[*~`\[#$]|==").search(query) else "NOT instr(markdown,'{: ')"  # or color would match a style
+    in_leaf = f"({matches('content')} OR {matches('markdown')} AND {unstyled})"
     as_markdown = f"type='t' OR {matches('markdown')}"  # a table's content runs on from row to row
     text = f"CASE WHEN type='callout' THEN {FIRST_LINE} WHEN {as_markdown} THEN markdown ELSE content END"
     yield text, f"type IN {(*LEAVES, 'callout')} AND {in_leaf}"
-    if markers:  # that of an item or a quote is on no paragraph's line
+    if rx(r"^\W|[0-9]\\?[.)]|\] ").search(query):  # the marker of an item or a quote is on no paragraph's line
         inner = f"SELECT 1 FROM blocks WHERE parent_id=b.id AND {matches('markdown')}"
         for kind, lines in (("i", FIRST_LINE), ("b", "markdown")):
             yield lines, f"type='{kind}' AND {matches(lines)} AND NOT EXISTS ({inner})"
@@ -7044,7 +7156,8 @@ def fs_reorder(ws: Call, path: Folder, ordered_paths: list[Note]) -> Data:
     new_order = iter(ordered_paths)
     for rank, place in enumerate(everything, 1):
         ws.ranks[(next(new_order) if ws.visible(place) else place).id] = rank
-    ws.confs[path.box, "sortMode"] = 6
+    if ws.notebooks[path.box].get("sortMode") != MANUAL_ORDER:
+        ws.set_conf(path.notebook, "sortMode", MANUAL_ORDER)
     return {"path": path.path, "ordered": len(ordered_paths)}
 
 
@@ -7732,7 +7845,9 @@ def checked_step(ws: Call, number: int, step: Step) -> tuple[Action, Data]:
 
 def run_step(ws: Call, rows: Sequence[Data], row: Data, action: Action, bound: Data) -> str:
     """Steps share one draft, and so one kernel wait, until a read or an effect needs the kernel to have caught up."""
-    if action.undo != "exact":  # such an action asks the kernel how things stand, and not the draft
+    if ws.echoes and action.tool == "av" and not ws.commit:
+        ws.warn("A preview does not know how earlier steps change the other side of a two-way relation.")
+    if action.undo != "exact" or ws.echoes:  # the step needs to know what only the kernel can tell
         commit_steps(ws, rows)
     if not action.writes and not ws.commit:
         row["status"] = "planned"
@@ -7861,32 +7976,17 @@ def history_undo(ws: Call, id: str) -> Data:
     everything = [change for stage in stages for change in stage]
     index_strays(ws, everything, entry_places(entry))
     conflicts = next(filter(None, (revert(ws, stage) for stage in reversed(stages))), None)
-    conflicts = conflicts or later_losses(ws.changes(), everything) or ids_in_use(ws) or later_rows(ws, everything)
+    conflicts = conflicts or later_losses(ws.changes(), everything) or ids_in_use(ws)
+    if not conflicts and not entry["undoes"]:  # a redo removes only what was removed before
+        conflicts = later_rows(ws, everything)
     if conflicts:
         now = Workspace(ws.kernel, ws.shelf)
         names = "; ".join(first_few([described_id(now, id) for id in conflicts[:6]] + conflicts[6:], 6, "history diff"))
         raise Failure(f"Undo would erase later edits to: {names}. Undo the later writes first (history list).")
     if not ws.changes():
         raise Failure("There is nothing to undo: what that write changed is gone, or has been changed back.")
-    require_targets(ws)
     follow_cards(ws, everything)
     return {"undone": entry["id"], "action": entry["action"]}
-
-
-def require_targets(ws: Call) -> None:
-    """A reference returns as a mere link if its target is missing. So a target that can come back must do so first."""
-    missing = ws.missing_ids(targets(block for _, _, block in ws.blocks_to_send()))
-    if ws.in_closed_notes(missing) and not ws.policy.hides:
-        raise Failure("A reference that would return leads into a closed notebook. Open that first.")
-    for entry in visible_entries(ws) if missing else ():
-        removals = (change for stage in entry_stages(entry) for change in stage if not change.after)
-        gone = {id for each in removals if each.kind in ("note", "block") for id in (each.subject, *ids_in_file(each))}
-        if not entry["undone"] and entry["id"] != ws.undoes and gone & missing:
-            raise Failure(f"A reference that would return leads to what write {entry['id']} removed. Undo that first.")
-
-
-def ids_in_file(removal: Change) -> list[str]:
-    return rx(FILE_ID).findall(removal.before.get("file", "")) if removal.kind == "note" else []
 
 
 def described_id(ws: Workspace, id: str) -> str:
@@ -8622,10 +8722,11 @@ def add_column(ws: Call, database: Database, key: Data, previous: str) -> Databa
 
 
 def require_cells(ws: Call, database: Database, key: Data) -> None:
-    """A change to a whole column reaches every row that has a cell in it, and so the notes that those are bound to."""
-    for row in database.rows.values() if ws.policy.lowest < DELETE else ():
-        if BOUND in row and key["id"] in row:
-            ws.require_block(row[BOUND])
+    """A change to a whole column reaches every row that has a cell in it, and in a two-way relation those linked."""
+    rows = [row for row in database.rows.values() if key["id"] in row]
+    ws.require_bound(rows)
+    if key["id"] in database.two_way:
+        ws.require_far_rows(database.two_way[key["id"]], {id for row in rows for id in row[key["id"]]})
 
 
 def configure_column(ws: Call, database: Database, column: Column) -> Database:
@@ -8978,8 +9079,6 @@ def av_remove_column(ws: Call, av_id: Database, key_id: str, remove_relation_des
     if key["type"] == "block":
         raise Failure("The primary column cannot be removed.")
     require_cells(ws, av_id, key)
-    if key["id"] in av_id.two_way:
-        ws.require_database(av_id.two_way[key["id"]])
     operation = {"action": "removeAttrViewCol", "id": key["id"], "removeDest": remove_relation_dest}
     summary = f"remove column {key['name']} of {av_id.name}"
     change_database(ws, av_id, summary, operation, lambda now: all(each["id"] != key["id"] for each in now.columns))
@@ -10242,13 +10341,28 @@ def file_delete_asset(ws: Call, path: Asset) -> Data:
     return remove_assets(ws, [path])
 
 
+def require_mentions(ws: Call, path: str) -> None:
+    """(kernel: it renames an asset wherever its path stands: in HTML, covers, databases and closed notebooks too)"""
+    ws.require_everywhere("blocks", f"instr(markdown,{sql_text(path)}) OR instr(ial,{sql_text(path)})")
+    databases = [each for each in ws.files_below("storage/av") if each.endswith(".json")]
+    for file in [*(f"/data/{each}" for each in databases), *ws.closed_notes.values()]:
+        if path.encode() not in (ws.kernel.get_file(file) or b""):
+            continue
+        database = ws.database(file.rpartition("/")[2].removesuffix(".json")) if file.endswith(".json") else None
+        if database is None:
+            raise Failure("Permission denied: the asset is used in a closed notebook, whose level cannot be told.")
+        ws.require_database(database.id)
+        ws.require_bound(row for row in database.rows.values() if path in to_json(row))
+
+
 @Action("file.rename_asset", WRITE, example={"newName": "sales"})
 def file_rename_asset(ws: Call, old_path: Asset, new_name: str) -> Data:
     """Rename an asset and the links to it. SiYuan keeps the extension and adds an ID."""
     ws.require_somewhere()
     uses = asset_uses(ws, old_path)
-    if not ws.require_everywhere("assets", uses) and ws.policy.lowest < WRITE and not ws.is_unused(old_path):
-        raise Failure("Permission denied: the asset is used where levels cannot be checked, such as in a database.")
+    ws.require_everywhere("assets", uses)
+    if ws.policy.lowest < WRITE:
+        require_mentions(ws, old_path)
     name = clean_title(new_name).removesuffix(os.path.splitext(old_path)[1])
     if not name or rx(r'[\\/:*?"\'<>|]').search(name) or "%" in uses:
         raise Failure(
@@ -10401,8 +10515,9 @@ def file_save_template(ws: Call, id: Note, name: str, overwrite: bool = False) -
     name = clean_title(name).removesuffix(".md")
     if not name.strip(".") or rx(r'[\\/:*?"\'<>|]').search(name):
         raise Failure("Give a plain file name for the template.")
-    # Kramdown has the attributes and styles. A block's cards and database rows are not for its copies.
-    text = rx(r' (?:av-names|custom-avs|custom-riff-decks)="[^"]*"').sub("", block_kramdown(ws, id)["text"])
+    # This form has all attributes and styles. A block's cards and database rows are not for its copies.
+    kramdown = ws.kernel.read("block/getBlockKramdown", id=id.id, mode="textmark")["kramdown"]
+    text = rx(r' (?:av-names|custom-avs|custom-riff-decks)="[^"]*"').sub("", kramdown)
     path, content = f"/data/templates/{name}.md", text.encode()
     if ws.kernel.get_file(path) is not None:
         if not overwrite:

@@ -319,3 +319,13 @@ def test_a_link_with_a_fragment_uses_its_asset(world, mcp):
     assert "assets/doc.pdf" not in mcp("file.list_unused_assets")["assets"]
     assert "is in use" in mcp.fails("file.delete_asset", path="assets/doc.pdf")
     assert mcp("file.get_doc_assets", id=note)["assets"] == ["assets/doc.pdf"]
+
+
+def test_a_saved_template_gives_the_text_of_its_note(world, mcp):
+    markdown = r"""Hi **.action{.title}**! A **(b)** c <kbd>\\</kbd> `a*b*<c>` $x<y$ #tag# [l](http://x/?a&b)"""
+    memo = '<span data-type="inline-memo" data-inline-memo-content="mm">memo</span>'
+    world.notebook("NB")
+    mcp("fs.write", path="/NB/Source", markdown=f"{markdown} {memo}\n\n- [ ] task\n\n| a |\n|---|\n| **b\\|c** |")
+    mcp("file.save_template", id="/NB/Source", name="Rich")
+    text = mcp("file.render_template", id=world.note("/NB/Target"), path="Rich.md")["text"]
+    assert text == mcp("fs.read", path="/NB/Source")["markdown"].replace(".action{.title}", "Target")

@@ -272,4 +272,6 @@ def test_search_finds_and_shows_lines_as_read_does(world, mcp):
     assert lines(r"^\d+\. ", regex=True) == ["1. first", "2. second"]
     world.note("/NB/B", "> one\n> more\n\n| h | k |\n|---|---|\n| c1 | c2 |\n| c3 | c4 |")
     assert len(lines("| c1 | c2 |")) == len(lines("> more")) == 1 and not lines("c2 c3")
+    world.note("/NB/C", '**z** `x &lt; y` <span data-type="text" style="color: red;">red</span>')
+    assert lines("**z**") == lines("x &lt; y") == ["**z** `x &lt; y` red"]
     assert lines("tag") == ["<p>&lt;tag&gt; &amp;</p>"]

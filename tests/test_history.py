@@ -212,16 +212,18 @@ def test_backlinks_return_with_their_note(world, mcp):
     assert mcp("search.get_backlinks", id=target)["total"] == 1
 
 
-def test_a_reference_returns_only_after_its_target(world, mcp):
+def test_references_return_whole_although_their_targets_return_later(world, mcp):
     target = world.note("/NB/A", "text")
-    world.note("/NB/B", f'see (({target} "x"))\n\nrest')
+    world.note("/NB/B", f"see (({target} \"x\")) and (({target} 'A'))\n\nrest")
+    world.note("/NB/C", f"(({target} 'A'))")
+    citing = world.blocks("/NB/B")[0]["id"]
+    mcp("fs.append", path=target, markdown=f'(({citing} "back"))')
     before = world.state()
-    removal = mcp.confirmed("fs.rm", path=target)["undo"]
-    deletion = mcp("block.delete", id=world.blocks("/NB/B")[0]["id"])["undo"]
-    assert f"write {removal} removed. Undo that first" in mcp.fails("history.undo", id=deletion)
-    for handle in (removal, deletion):
-        mcp("history.undo", id=handle)
+    undos = [mcp.confirmed("fs.rm", path=target)["undo"], mcp("block.delete", id=citing)["undo"]]
+    for handle in reversed(undos):
+        assert "warnings" not in mcp("history.undo", id=handle)
     assert world.state() == before
+    assert mcp("search.get_backlinks", id=target)["total"] == 2
 
 
 def test_a_restored_block_does_not_take_an_id_that_a_closed_notebook_holds(world, mcp):

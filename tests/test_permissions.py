@@ -158,3 +158,13 @@ def test_levels_that_cannot_be_read_refuse_every_call(world, mcp):
     for content in (b"{", b"", b"[]", b"null", b'{"format":2,"levels":{}}', b'{"format":1,"levels":[]}', bad_level):
         world.put_file(LEVELS_FILE, content)
         assert LEVELS_FILE in mcp.fails("fs.read", path="/NB/A"), content
+
+
+def test_reordering_a_folder_does_not_change_how_a_read_only_notebook_sorts(world):
+    for name in "AB":
+        world.note(f"/NB/Folder/{name}")
+    order = {"path": "/NB/Folder", "orderedPaths": ["/NB/Folder/B", "/NB/Folder/A"]}
+    agent = world.server(SIYUAN_PERMISSIONS="NB=r,NB/Folder=rw")
+    assert "Permission denied" in agent.fails("fs.reorder", **order)
+    world.api("notebook/setNotebookConf", notebook=world.notebook("NB"), conf={"sortMode": 6})
+    agent("history.undo", id=agent("fs.reorder", **order)["undo"])

@@ -149,3 +149,50 @@ def test_a_group_keeps_its_links_or_the_edit_is_refused():
     assert regex_replaced("[plan](http://x.y)", "$", ".") == "[plan](http://x.y)."
     with pytest.raises(s.Failure, match="would lose its link"):
         regex_replaced("[a](http://x.y), b c d", r"(\w), (.*)", "$2, $1")
+
+
+@pytest.mark.parametrize(
+    ("text", "edits", "expected"),
+    [
+        ("in 2026 we ship 50", {"2026": "2027", "50": "60"}, "in 2027 we ship 60"),
+        ("Acme & Sons", {"Acme": "Acme Inc.", "&": "and"}, "Acme Inc. and Sons"),
+        ("Acme x", {"Acme": "Foo-Bar", "Foo-Bar": "Z"}, "Z x"),
+        ("a **very good** R & D 3", {"very": "", "&": "and", "3": "4", "a ": ""}, "**good** R and D 4"),
+    ],
+    ids=range(4),
+)
+@pytest.mark.parametrize("spare", [False, True])
+def test_each_edit_sees_the_plain_result_of_those_before(text, edits, expected, spare):
+    replacer = s.Replacer([(*edit, True) for edit in edits.items()], whole_word=False, spare=spare)
+    assert s.body_view(s.parse_markdown(replacer.edited_view(s.parse_markdown(text)))) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "old", "new"),
+    [
+        ("请#注意#，以下", "请", "Please"),
+        ("完成！[文档](https://x.y)", "！", "!"),
+        ("**Acme***b*", "Acme", "Acme Inc."),
+        ("run `a` and **b** and `c` now", " and ", ""),
+        ("is $x$ n", " n", "5"),
+        ("[d](https://a.b/c),Acme", "Acme", "Zed"),
+        ("Step 2. Install\n\nStep # 3\n\n- Step - a", "Step ", ""),
+    ],
+    ids=range(7),
+)
+def test_an_edit_of_prose_leaves_the_marks_and_blocks_beside_it(text, old, new):
+    def shape(blocks, change=str):
+        return [
+            (each.kind, change(s.plain(each)), [span.marks for span in each.spans if span.marks])
+            for each in s.walk(blocks)
+        ]
+
+    before = s.parse_markdown(text)
+    for spare in (True, False) if "Step" not in text else (True,):
+        after = s.parse_markdown(s.Replacer([(old, new, True)], whole_word=False, spare=spare).edited_view(before))
+        assert shape(after) == shape(before, lambda words: words.replace(old, new))
+
+
+def test_the_label_of_a_pdf_annotation_is_spared():
+    text = f'<<assets/a.pdf/{REF} "Acme report">>'
+    assert replaced(f"Acme {text}", "Acme", "Acme Inc.", spare=True) == f"Acme Inc. {text}"

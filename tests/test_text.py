@@ -169,8 +169,9 @@ def test_text_past_a_limit_is_refused(text):
         ("作者: 张三\ntags: a\nnested:\n  key: value", {"tags": ["a"]}, "作者: 张三\nnested:\n  key: value"),
         ("text: |\n  one\n  two", {}, "text: |\n  one\n  two"),
         ("# a remark\nmy key: 'it''s'\nmy_key: 2", {"my-key": ["it's"]}, "my_key: 2"),
+        ('a: "say \\"hi\\""\nb: Don\'t stop # it\'s', {"a": ['say "hi"'], "b": ["Don't stop"]}, ""),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_front_matter_becomes_fields_and_what_cannot_stays_as_code(yaml, fields, kept):
     assert s.split_front_matter(f"---\n{yaml}\n---\nbody") == (fields, (kept and f"```yaml\n{kept}\n```\n\n") + "body")
