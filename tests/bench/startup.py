@@ -1,5 +1,6 @@
 """From start to the tool list, in an empty virtual environment, beside an interpreter that does nothing."""
 
+import os
 import py_compile
 import shutil
 import subprocess
@@ -47,7 +48,9 @@ def run(world):
         installed = Path(folder, "bin", "siyuan-mcp")
         installed.write_text("import sys\nfrom siyuan_mcp import main\nsys.exit(main())\n")
         starts = {"script": [SCRIPT], "module": ["-m", "siyuan_mcp"], "bytecode": [installed]}
+        os.chdir(folder)  # or -m would find the checkout's copy
         times = race(ROUNDS, nothing=nothing, **{name: server(name, *words) for name, words in starts.items()})
+        os.chdir(SCRIPT.parent)
 
     rows = [("`python -c pass`", times["nothing"], *[None] * 5)]
     for name, (label, most) in TARGETS.items():
