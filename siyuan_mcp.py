@@ -2302,12 +2302,13 @@ class Reconciler:
         return self.with_blanks(self.old, [self.build(block) for block in root.children])
 
     def distinct(self, blocks: Sequence[Block], seen: set[int]) -> list[Block]:
-        """Copies of any known block that the parser gave twice, since pairing goes by identity."""
+        """Copies of any known block that the parser gave twice, alone or within another: pairing goes by identity."""
         result = []
         for block in blocks:
-            if id(block) in seen or not block.id:
+            parts = [id(each) for each in walk([block])] if block.id else []
+            if not block.id or not seen.isdisjoint(parts):
                 block = block.but(children=self.distinct(block.children, seen)) if block.id or block.blocks else block
-            seen.add(id(block))
+            seen.update(parts)
             result.append(block)
         return result
 

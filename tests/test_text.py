@@ -244,3 +244,10 @@ def test_a_link_may_have_entities_and_a_title_in_single_quotes():
 )
 def test_where_comments_and_fences_end(text, kinds):
     assert [block.kind for block in s.parse_markdown(text)] == kinds
+
+
+def test_twin_containers_that_move_into_another_keep_ids_of_their_own():
+    mint, quote = minter(), "> ```\n> a\n> ```\n>\n> a"
+    old = stored(s.parse_markdown("{{{col\n```\na\n```\n\na\n}}}\n\n" + f"a\n\n{quote}\n\n{quote}"), mint)
+    new = rewritten(old, s.body_view(old).replace("}}}\n", ""), mint)
+    assert sorted(block.id for block in s.walk(new)) == sorted(block.id for block in s.walk(old))
