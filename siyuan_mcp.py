@@ -285,6 +285,10 @@ class Kernel:
         """Run lists of operations in order, for the price of one 50 ms kernel wait."""
         self.write("transactions", reqId=0, transactions=[{"doOperations": each} for each in transactions if each])
 
+    def index_files(self, files: Iterable[str]) -> None:
+        """Have notes read from their files again, into the cache and the index. A path ending in / is a folder."""
+        self.write("filetree/upsertIndexes", paths=[file.removeprefix("/data") for file in files])
+
     def existing(self, ids: Sequence[str]) -> dict[str, bool]:
         return dict(self.read("block/checkBlocksExist", ids=ids)) if ids else {}
 
@@ -543,6 +547,11 @@ def spellings(text: str) -> list[str]:
     return unique([text, unicodedata.normalize("NFC", text), unicodedata.normalize("NFD", text)])
 
 
+def any_spelling(text: str) -> str:
+    """A pattern for a text in any Unicode form."""
+    return "|".join(map(re.escape, spellings(text)))
+
+
 def named(name: str, candidates: Iterable[T], name_of: Callable[[T], str]) -> list[T]:
     """The candidates that a typed name means: the exact ones, else as loosely as it takes."""
     wanted = caseless(name)
@@ -616,7 +625,7 @@ def regex_edits(pattern: str, replacement: str, texts: Sequence[str]) -> list[li
 
 
 def literal_edits(old: str, new: str, texts: Sequence[str]) -> list[list[Range]]:
-    pattern = rx("|".join(map(re.escape, spellings(old))))
+    pattern = rx(any_spelling(old))
     return [[(*match.span(), new) for match in pattern.finditer(text)] for text in texts]
 
 
@@ -1145,6 +1154,11 @@ def tag_attrs(text: str) -> dict[str, str]:
     """The name="value" pairs of an HTML tag or of a {: ...} list."""
     found = rx(r"""(?<![\w:-])([A-Za-z][\w:-]*)(?:=("[^"]*"|'[^']*'|[^\s>]+))?""").findall(text)
     return {name.lower(): stored_text(value[1:-1] if value[:1] in ("'", '"') else value) for name, value in found}
+
+
+def closing_attrs(kramdown: str) -> dict[str, str]:
+    """The attributes on the last line, where a note's kramdown has those of the note itself."""
+    return tag_attrs(kramdown.rstrip().rpartition("\n")[2])
 
 
 def span_attrs(attrs: Mapping[str, str]) -> dict[str, str]:
@@ -2035,7 +2049,8 @@ def enclosed(start: int, end: int, opening: int, closing: int, letter: str) -> l
 def mask_of(block: Block, text: str, *, thorough: bool) -> str:
     """Unless it is thorough, only raw blocks and the IDs in references are marked."""
     ranges = list(raw_ranges(block, text)) if block.kind != "p" else []
-    text = with_edits(text, [(start, end, "x" * (end - start)) for start, end, _ in ranges])  # they hold no markup
+    if ranges:  # raw lines hold no markup
+        text = with_edits(text, [(start, end, "x" * (end - start)) for start, end, _ in ranges])
     ranges += [(*match.span(1), "r") for match in rx(rf"\(\(({ID})").finditer(text)] if "((" in text else []
     ranges += markup_ranges(block, text) if thorough else ()
     if not ranges:
@@ -2068,7 +2083,7 @@ class Replacer:
     def pattern(self, old: str) -> re.Pattern[str]:
         letter = r"[^\W\u2e80-\U0003ffff]"  # Chinese has no gaps between words
         before, after = (self.whole_word and rx(letter).match(char) for char in (old[0], old[-1]))
-        either = "|".join(map(re.escape, spellings(old.replace("\xa0", " "))))
+        either = any_spelling(old.replace("\xa0", " "))
         return rx((f"(?<!{letter})" if before else "") + f"(?:{either})" + (f"(?!{letter})" if after else ""))
 
     def occurrences(self, text: str) -> int:
@@ -2158,9 +2173,9 @@ class Replacer:
         before, after = self.text[at - 1 : at], self.text[at : at + 1]
         left = before if self.mask[at - 1 : at] == "k" else ""
         right = after if self.mask[at : at + 1] == "k" else ""
-        if left.strip("`#$") != left or right.strip("`#$") != right or (before, right) == ("!", "["):
+        if {left, right} & set("`#$") or (before, right) == ("!", "["):
             return bool(before.strip() and after.strip())
-        if left.strip("*~=") != left or right.strip("*~=") != right:  # a mark cannot begin or end at a space
+        if {left, right} & set("*~="):  # a mark cannot begin or end at a space
             return not (before if right else after).isalnum()
         begins_line = deletion and (before in ("", "\n") or left == " ")
         return self.spare and begins_line and bool(rx(BLOCK_START).match(self.text[at : at + 80].partition("\n")[0]))
@@ -3955,6 +3970,10 @@ class Workspace:
         files = (path for notebook in closed for path in self.files_below(notebook.box) if path.endswith(".sy"))
         return {path.rpartition("/")[2].removesuffix(".sy"): f"/data/{path}" for path in files}
 
+    def has_note(self, id: str) -> bool:
+        """Whether a note exists anywhere: visible or not, in an open notebook or a closed one."""
+        return bool(self.locate(id)) or id in self.closed_notes
+
     def in_closed_notes(self, ids: Iterable[str]) -> set[str]:
         """Those of some IDs that notes in closed notebooks hold. It reads them all, so it is for rare cases."""
         wanted = set(ids)
@@ -4327,13 +4346,6 @@ class Workspace:
             return database.rows
         seen = self.visible_ids(row[BOUND] for row in database.rows.values() if BOUND in row)
         return {id: row for id, row in database.rows.items() if BOUND not in row or row[BOUND] in seen}
-
-    def visible_columns(self, database: Database) -> Sequence[Data]:
-        """The columns, without the select options that only hidden rows have."""
-        rows = self.visible_rows(database)
-        hidden = [row for id, row in database.rows.items() if id not in rows]
-        used = [(key, name) for key, name in database.options if any(name in row.get(key, ()) for row in hidden)]
-        return database._replace(rows=rows).without_options(used).columns if used else database.columns
 
     def databases(self) -> list[tuple[Database, Place]]:
         """Each visible database, with a note that holds it."""
@@ -4824,7 +4836,7 @@ class Draft(Workspace):
     def apply_template(self, note: Place, text: str) -> None:
         """A template may end with attributes for the note itself, of which SiYuan takes these."""
         self.rewrite(note, *self.extent(note), self.parse(text))
-        attrs = tag_attrs(text.rstrip().rpartition("\n")[2])
+        attrs = closing_attrs(text)
         taken = rx(r"name|alias|bookmark|memo|icon|custom-(?!avs$|riff-decks$|dailynote-|sy-av-).*").fullmatch
         if attrs.get("type") == "doc":
             self.set_attrs(note, {name: value for name, value in attrs.items() if taken(name)})
@@ -5272,9 +5284,7 @@ class Writer:
             else:
                 self.kernel.put_file(home.file, self.first_file(home))
         if born:
-            self.kernel.write(
-                "filetree/upsertIndexes", paths=[self.homes[id].file.removeprefix("/data") for id in born]
-            )
+            self.kernel.index_files(self.homes[id].file for id in born)
 
     def first_file(self, home: Place) -> bytes:
         root, file = self.draft.roots[home.id], self.draft.births[home.id].file
@@ -5390,11 +5400,11 @@ class Writer:
     def drop_cached_copies(self) -> None:
         """So that neither a rename nor the app meets the fault that refresh_kernel_copies tells of."""
         places = filter(None, (self.draft.planned_place(move.owner) for move in self.of("parent")))
-        files = [place.file.removeprefix("/data") for place in places if place.box != self.homes[place.id].box]
+        files = [place.file for place in places if place.box != self.homes[place.id].box]
         if files:
             self.kernel.settle()
             folders = [file.removesuffix(".sy") + "/" for file in files]
-            self.kernel.write("filetree/upsertIndexes", paths=files + folders)
+            self.kernel.index_files(files + folders)
 
     def remove_notes(self, gone: set[str]) -> None:
         tops = [self.homes[id] for id in self.draft.spots if id in gone and self.homes[id].parent.id not in gone]
@@ -5628,9 +5638,9 @@ def index_strays(draft: Draft, changes: Sequence[Change], places: Iterable[Place
     born = {change.owner for change in changes if change.kind == "note" and change.after}
     known = draft.kernel.existing(sorted(born))
     files = [place.file for place in places if place.id in born and not known.get(place.id)]
-    strays = [file.removeprefix("/data") for file in files if not draft.any_encrypted and draft.kernel.get_file(file)]
+    strays = [file for file in files if not draft.any_encrypted and draft.kernel.get_file(file)]
     if strays:
-        draft.kernel.write("filetree/upsertIndexes", paths=strays)
+        draft.kernel.index_files(strays)
 
 
 def revert(draft: Draft, changes: Sequence[Change], *, force: bool = False) -> list[str]:
@@ -5866,14 +5876,13 @@ def refresh_kernel_copies(draft: Draft, changes: Sequence[Change]) -> None:
     copies = draft.kernel.read("block/getBlockKramdowns", ids=[each.id for each in unsure]) if unsure else {}
     stale = [each for each in unsure if not is_copy_of(draft.stored(each).root, copies.get(each.id, ""))]
     if stale:
-        draft.kernel.write("filetree/upsertIndexes", paths=[each.file.removeprefix("/data") for each in stale])
+        draft.kernel.index_files(each.file for each in stale)
 
 
 def is_copy_of(root: Block, kramdown: str) -> bool:
     """Whether a note's kramdown has the same blocks, and the same attributes and time of last change."""
-    attrs = tag_attrs(kramdown.rstrip().rpartition("\n")[2])
     ids = set(rx(r' id="([0-9]{14}-\w+)"').findall(kramdown))
-    return root.attrs.items() <= attrs.items() and ids == {root.id, *root.index}
+    return root.attrs.items() <= closing_attrs(kramdown).items() and ids == {root.id, *root.index}
 
 
 class Commit:
@@ -7431,8 +7440,8 @@ def search_query_sql(ws: Call, stmt: str, page: int = 1, page_size: int = 0) -> 
 
 def moment_stamp(text: str, *, end: bool = False) -> str:
     """A date, or a span back from now such as 7d, in the index's format."""
-    words = text.strip().lower()
-    span = rx(r"([0-9]{1,4}) ?([hdw])[a-z]*").fullmatch({"today": "0d", "yesterday": "1d"}.get(words, words))
+    typed = text.strip().lower()
+    span = rx(r"([0-9]{1,4}) ?([hdw])[a-z]*").fullmatch({"today": "0d", "yesterday": "1d"}.get(typed, typed))
     if span:
         seconds = int(span[1]) * {"h": 3_600, "d": 86_400, "w": 604_800}[span[2]]
         stamp, timed = timestamp(clock() - seconds), span[2] == "h"
@@ -8033,7 +8042,7 @@ def saved_copies(ws: Call, place: Place) -> dict[str, str]:
 
 
 def is_removed_note(ws: Workspace, place: Place, was: Place, file: str) -> bool:
-    if len(place.absent) > 1 or was.parent.id != place.id or ws.locate(was.id) or was.id in ws.closed_notes:
+    if len(place.absent) > 1 or was.parent.id != place.id or ws.has_note(was.id):
         return False
     return caseless(place.absent[0]) == caseless(saved_note(ws, file).root.attrs.get("title", ""))
 
@@ -8094,7 +8103,7 @@ def restore_removed(ws: Call, parent: Place, file: str) -> Place:
     saved = saved_note(ws, file)
     place = ws.add_note(parent, saved.root.attrs.get("title", ""), saved.root.id, Birth(saved.content.decode()))
     for name in (each["name"] for each in ws.kernel.list_folder(file[:-3]) if each["name"].endswith(".sy")):
-        if ws.visible(place.child(name[:-3], "")) and not ws.locate(name[:-3]) and name[:-3] not in ws.closed_notes:
+        if ws.visible(place.child(name[:-3], "")) and not ws.has_note(name[:-3]):
             restore_removed(ws, place, f"{file[:-3]}/{name}")
     return place
 
@@ -8128,6 +8137,14 @@ class Table:
     @property
     def ids(self) -> list[str]:
         return [id for id in self.rendered if id in self.rows] if self.view else list(self.rows)
+
+    @property
+    def visible_columns(self) -> Sequence[Data]:
+        """The columns, without the select options that only hidden rows have."""
+        database = self.database
+        hidden = [row for id, row in database.rows.items() if id not in self.rows]
+        used = [(key, name) for key, name in database.options if any(name in row.get(key, ()) for row in hidden)]
+        return database._replace(rows=self.rows).without_options(used).columns if used else database.columns
 
     @functools.cached_property
     def rendered(self) -> dict[str, dict[str, Data]]:
@@ -8413,7 +8430,7 @@ def table_result(table: Table, ids: Sequence[str], columns: Sequence[Data], page
     for row in (row for row in rows if BOUND in table.rows[row["$id"]] and len(columns) == len(table.database.columns)):
         row["$note"] = table.rows[row["$id"]][BOUND]
     database = table.database
-    visible = {column["id"]: column for column in table.ws.visible_columns(database)}
+    visible = {column["id"]: column for column in table.visible_columns}
     return {
         "db": database.name,
         "avID": database.id,
@@ -8954,7 +8971,7 @@ def av_keys(ws: Call, id: Database) -> Data:
     return {
         "keys": [
             {**pick(key, "id name type"), "options": [each["name"] for each in key.get("options") or ()]}
-            for key in ws.visible_columns(id)
+            for key in Table(ws, id).visible_columns
         ]
     }
 
@@ -9160,7 +9177,7 @@ def av_duplicate(ws: Call, av_id: Database, previous_id: Part | None = None) -> 
     ]
     copy = av_id._replace(id=ws.mint(), name=f"{av_id.name} (copy)", columns=keys, rows={}, views=layouts)
     ws.tables[copy.id] = copy
-    _, parent, at = ws.root(place).index[place.block]
+    _, parent, at = ws.entry(place)
     layout = find_view(copy, copy.current_view)["type"]
     (block,) = insert_blocks(ws, place, parent, at + 1, [Block("av", layout, copy.id)])
     ws.set_rows(copy, {ws.mint(): row for row in table.rows.values()})
@@ -9430,10 +9447,8 @@ def document_heading_to_doc(ws: Call, heading_id: Part, target: Folder, previous
     ws.require(heading_id)
     ws.require(parent)
     require_convertible(ws, heading_id)
-    title, most = (
-        clean_title(plain(heading).replace("/", "_")),
-        ws.kernel.conf()["editor"]["blockRefDynamicAnchorTextMaxLen"],
-    )
+    title = clean_title(plain(heading).replace("/", "_"))
+    most = ws.kernel.conf()["editor"]["blockRefDynamicAnchorTextMaxLen"]
     if len(title) > most:
         raise Failure(f"SiYuan would cut the heading at {most} characters. Shorten it, or use document split.")
     ws.check_spot(parent, title, "", 1)
@@ -9681,7 +9696,7 @@ def block_update(ws: Call, id: Part, data: str, data_type: Literal["markdown", "
     if not id.block:
         ws.rewrite(id, *ws.extent(id), blocks)
         return {"id": id.id, "path": id.path}
-    _, parent, at = ws.root(id).index[old.id]
+    _, parent, at = ws.entry(id)
     if old.kind == "i" and blocks[0].kind not in ("l", "i"):
         blocks = [Block("i", old.sub, children=blocks)]
     blocks = [item for block in blocks for item in (ws.as_items(block, parent) if old.kind == "i" else [block])]
@@ -9767,7 +9782,7 @@ def block_move(ws: Call, id: Part, previous_id: Part | None = None, parent_id: P
     # A marker holds the spot while the blocks leave, since their going may shift it or empty its container.
     marker = Block("i", "-", children=[Block("p", id="-")], id="+") if holder.kind == "l" else Block("p", id="+")
     ws.splice(target, holder, index + 1, index + 1, [marker])
-    _, parent, at = ws.root(id).index[block.id]
+    _, parent, at = ws.entry(id)
     ws.splice(id, parent, at, at + len(moving), [])
     _, holder, index = ws.root(target).index["+"]
     ws.splice(target, holder, index, index + 1, moving)
